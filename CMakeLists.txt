@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.26)
+project(twinattn LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include(cmake/manifest.cmake)
+include(cmake/backends.cmake)
+
+add_library(kernels STATIC ${HOST_SOURCES})
+target_include_directories(kernels PUBLIC "${PROJECT_SOURCE_DIR}")
+set_source_files_properties(${HOST_SOURCES} PROPERTIES COMPILE_OPTIONS "${HOST_FLAGS}")
+target_link_options(kernels PUBLIC -pthread)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(isas ${X86_64_ISAS})
+else()
+  set(isas ${AARCH64_ISAS})
+endif()
+if(ISA_SOURCES)
+  foreach(isa IN LISTS isas)
+    string(TOUPPER "${isa}" name)
+    add_library(kernels_${isa} OBJECT ${ISA_SOURCES})
+    target_include_directories(kernels_${isa} PRIVATE "${PROJECT_SOURCE_DIR}")
+    target_compile_options(kernels_${isa} PRIVATE ${HOST_FLAGS} ${ISA_FLAGS} ${${name}_FLAGS})
+    target_compile_definitions(kernels_${isa} PRIVATE TWINATTN_ISA=${isa})
+    target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  endforeach()
+endif()
+
+if(NOT GPU_PLATFORM STREQUAL "none")
+  include(cmake/${GPU_PLATFORM}.cmake)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+
+# The folder of an installed Python package, found without importing it.
+function(find_python_package name result)
+  if(NOT ${result})
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c
+              "import importlib.util; print(importlib.util.find_spec('${name}').submodule_search_locations[0])"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    set(${result} "${folder}" PARENT_SCOPE)
+  endif()
+endfunction()
+find_python_package(nanobind NANOBIND_FOLDER)
+find_python_package(jaxlib JAXLIB_FOLDER)
+find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_FOLDER}/cmake" NO_DEFAULT_PATH)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS bindings/module.cc bindings/xla.cc)
+target_compile_options(_native PRIVATE ${HOST_FLAGS})
+target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_FOLDER}/include")
+target_link_libraries(_native PRIVATE kernels)
+# Our copy of the GPU runtime must not meet the framework's.
+target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
+install(TARGETS _native LIBRARY DESTINATION twinattn)

@@ -1,0 +1,27 @@
+# Turns TWINATTN_BACKENDS into GPU_PLATFORM (none, cuda or rocm) and GPU_ARCHITECTURES.
+# The setting is "auto", "cpu", "cuda" or "rocm"; the last two may list architectures, as in "cuda:sm_80,sm_90".
+set(TWINATTN_BACKENDS "auto" CACHE STRING "auto, cpu, cuda[:architectures] or rocm[:architectures]")
+if(DEFINED ENV{TWINATTN_BACKENDS})
+  set(TWINATTN_BACKENDS "$ENV{TWINATTN_BACKENDS}")
+endif()
+if(NOT TWINATTN_BACKENDS MATCHES "^(auto|cpu|(cuda|rocm)(:([a-z0-9_,]+))?)$")
+  message(FATAL_ERROR "TWINATTN_BACKENDS must be auto, cpu, cuda[:sm_80,...] or rocm[:gfx942,...], "
+                      "got '${TWINATTN_BACKENDS}'")
+endif()
+set(GPU_PLATFORM "${CMAKE_MATCH_2}")
+string(REPLACE "," ";" GPU_ARCHITECTURES "${CMAKE_MATCH_4}")
+
+if(TWINATTN_BACKENDS STREQUAL "auto")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(GPU_PLATFORM cuda)
+  endif()
+endif()
+if(NOT GPU_PLATFORM)
+  set(GPU_PLATFORM none)
+elseif(NOT GPU_ARCHITECTURES)
+  string(TOUPPER "${GPU_PLATFORM}" platform)
+  set(GPU_ARCHITECTURES ${${platform}_ARCHITECTURES})
+endif()
+message(STATUS "twinattn GPU kernels: ${GPU_PLATFORM} ${GPU_ARCHITECTURES}")

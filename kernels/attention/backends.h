@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernels/attention/params.h"
+#include "kernels/core/context.h"
+
+// What each back end offers. Any size but `heads` may be 0.
+namespace twinattn::attention {
+
+// Takes any strides, gets only valid indices, and writes every element of every result.
+namespace cpu {
+void forward(const Params& p, Context& context);
+void backward(const Params& p, const Gradients& g, Context& context);
+void cached(const Params& p, Context& context);
+}  // namespace cpu
+
+// A GPU back end computes the rows inside each Sequence's lengths, and all of dbias. The steps in gpu/ do the
+// rest: padding, invalid sequences and dsinks. forward and backward get rows that are contiguous, 16-byte
+// aligned and a multiple of 16 bytes long; cached gets the caller's own, since a cache is never copied.
+namespace portable {
+void forward(const Params& p, Context& context);
+void backward(const Params& p, const Gradients& g, Context& context);
+void cached(const Params& p, Context& context);
+}  // namespace portable
+
+namespace hopper {
+void forward(const Params& p, Context& context);
+void backward(const Params& p, const Gradients& g, Context& context);
+void cached(const Params& p, Context& context);
+}  // namespace hopper
+
+}  // namespace twinattn::attention

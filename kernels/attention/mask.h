@@ -1,0 +1,49 @@
+#pragma once
+
+#include "kernels/attention/sequence.h"
+
+// Which keys a query sees. Causality, windows and lengths reduce to one range a row, whose ends never
+// decrease from one row to the next; `mask` and the segment ids then hide single pairs.
+namespace twinattn::attention {
+
+struct Range {
+  int begin, end;
+
+  TWINATTN_HOST_DEVICE bool empty() const { return end <= begin; }
+  TWINATTN_HOST_DEVICE bool contains(int index) const { return index >= begin && index < end; }
+  TWINATTN_HOST_DEVICE bool covers(int first, int stop) const { return first >= begin && stop <= end; }
+};
+
+TWINATTN_HOST_DEVICE Range keys_of_query(const Params& p, const Sequence& s, int i) {
+  const int position = i + s.offset;
+  return {greater(position - p.window_left, s.k_first), lesser(position + p.window_right + 1, s.k_length)};
+}
+
+TWINATTN_HOST_DEVICE Range queries_of_key(const Params& p, const Sequence& s, int j) {
+  const int aligned = j - s.offset;
+  return {greater(aligned - p.window_right, 0), lesser(aligned + p.window_left + 1, s.q_length)};
+}
+
+// The keys that some, or every, query of [first, stop) sees.
+TWINATTN_HOST_DEVICE Range keys_of_any(const Params& p, const Sequence& s, int first, int stop) {
+  return {keys_of_query(p, s, first).begin, keys_of_query(p, s, stop - 1).end};
+}
+TWINATTN_HOST_DEVICE Range keys_of_all(const Params& p, const Sequence& s, int first, int stop) {
+  return {keys_of_query(p, s, stop - 1).begin, keys_of_query(p, s, first).end};
+}
+
+// The queries that see some, or every, key of [first, stop).
+TWINATTN_HOST_DEVICE Range queries_of_any(const Params& p, const Sequence& s, int first, int stop) {
+  return {queries_of_key(p, s, first).begin, queries_of_key(p, s, stop - 1).end};
+}
+TWINATTN_HOST_DEVICE Range queries_of_all(const Params& p, const Sequence& s, int first, int stop) {
+  return {queries_of_key(p, s, stop - 1).begin, queries_of_key(p, s, first).end};
+}
+
+// Whether `mask` and the segment ids keep a pair. Both indices must be inside the tensors.
+TWINATTN_HOST_DEVICE bool pair_is_kept(const Params& p, int b, int h, int i, int j) {
+  if (p.q_segments && p.q_segments(b, i) != p.kv_segments(b, j)) return false;
+  return !p.mask || static_cast<const uint8_t*>(p.mask.data)[p.mask.offset(b, h, i, j)] != 0;
+}
+
+}  // namespace twinattn::attention

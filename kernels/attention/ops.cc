@@ -1,0 +1,84 @@
+#include "kernels/attention/ops.h"
+
+#include <algorithm>
+
+#include "kernels/attention/backends.h"
+#include "kernels/attention/gpu/steps.h"
+#include "kernels/attention/parse.h"
+#include "kernels/core/backend.h"
+#include "kernels/gpu/runtime.h"
+
+namespace twinattn::attention {
+namespace {
+
+struct Kernels {
+  void (*forward)(const Params&, Context&);
+  void (*backward)(const Params&, const Gradients&, Context&);
+  void (*cached)(const Params&, Context&);
+};
+
+Kernels kernels_of(Backend backend) {
+  if constexpr (gpu::kHopperBuilt) {
+    if (backend == Backend::hopper) return {hopper::forward, hopper::backward, hopper::cached};
+  }
+  if constexpr (gpu::kBuilt) {
+    if (backend == Backend::portable) return {portable::forward, portable::backward, portable::cached};
+  }
+  return {cpu::forward, cpu::backward, cpu::cached};
+}
+
+template <class Run>
+void dispatch(const Arguments& arguments, const Params& p, Context& context, Run run) {
+  const char* not_half = size_of(p.dtype) == 2 ? nullptr : "it serves float16 and bfloat16 only";
+  const char* is_double = p.dtype == DType::float64 ? "float64 runs on the CPU only" : nullptr;
+  const Backend requested = requested_backend(arguments);
+  const Backend backend = choose_backend(
+      requested, {{Backend::hopper, not_half}, {Backend::portable, is_double}, {Backend::cpu}}, context);
+  check_indices(p, context);
+  if (p.heads == 0) return;
+
+  // The GPU that is not known yet may turn out not to be a Hopper.
+  Context other = context;
+  if (context.device == Context::kAnyDevice && backend == Backend::hopper && requested != backend) {
+    run(kernels_of(Backend::portable), other);
+  }
+  run(kernels_of(backend), context);
+  context.scratch_used = std::max(context.scratch_used, other.scratch_used);
+}
+
+}  // namespace
+
+void forward_op(const Arguments& arguments, Context& context) {
+  const Params p = parse_params(arguments, Pass::forward);
+  dispatch(arguments, p, context, [&](const Kernels& kernels, Context& target) {
+    if constexpr (gpu::kBuilt) {
+      if (target.on_gpu()) return gpu_steps::forward(kernels.forward, p, target);
+    }
+    kernels.forward(p, target);
+  });
+}
+
+void backward_op(const Arguments& arguments, Context& context) {
+  const Params p = parse_params(arguments, Pass::backward);
+  const Gradients g = parse_gradients(arguments, p);
+  dispatch(arguments, p, context, [&](const Kernels& kernels, Context& target) {
+    if constexpr (gpu::kBuilt) {
+      if (target.on_gpu()) return gpu_steps::backward(kernels.backward, p, g, target);
+    }
+    kernels.backward(p, g, target);
+  });
+}
+
+void cached_op(const Arguments& arguments, Context& context) {
+  const Params p = parse_params(arguments, Pass::cached);
+  dispatch(arguments, p, context, [&](const Kernels& kernels, Context& target) {
+    kernels.cached(p, target);
+    if constexpr (gpu::kBuilt) {
+      // Unpacked queries have no padding, and the back ends' cached kernels mark invalid sequences
+      // themselves.
+      if (target.on_gpu() && p.cu_seqlens_q) gpu_steps::fill_unserved_rows(p, target);
+    }
+  });
+}
+
+}  // namespace twinattn::attention

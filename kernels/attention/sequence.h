@@ -1,0 +1,67 @@
+#pragma once
+
+#include "kernels/attention/params.h"
+
+namespace twinattn::attention {
+
+// One sequence of the batch. Query i is token q_start + i and key j is token k_start + j; the queries are
+// [0, q_length) and the keys [k_first, k_length). Nothing outside those may reach a result.
+struct Sequence {
+  int q_start, q_length;
+  int k_start, k_first, k_length;
+  int offset;  // query i stands at position i + offset
+  // The tokens that it owns, padding included.
+  int q_extent, k_extent;
+  // An invalid sequence has no queries and no keys, and a GPU fills its extents with NaN.
+  bool valid;
+};
+
+namespace detail {
+
+TWINATTN_HOST_DEVICE int checked(const Integers& values, int b, int low, int high, int absent, bool& valid) {
+  if (!values) return absent;
+  const int64_t value = values(b);
+  if (value >= low && value <= high) return int(value);
+  valid = false;
+  return 0;
+}
+
+TWINATTN_HOST_DEVICE TokenRange owned(const Integers& cu_seqlens, int batch, int tokens, int b) {
+  return cu_seqlens ? packed_range(cu_seqlens, batch, tokens, b) : TokenRange{0, tokens, true};
+}
+
+}  // namespace detail
+
+TWINATTN_HOST_DEVICE Sequence sequence_of(const Params& p, int b) {
+  const TokenRange queries = detail::owned(p.cu_seqlens_q, p.batch, p.q_tokens, b);
+  const TokenRange keys = detail::owned(p.cu_seqlens_k, p.batch, p.kv_tokens, b);
+  Sequence s;
+  s.valid = queries.valid && keys.valid;
+  s.q_start = queries.start;
+  s.k_start = keys.start;
+  s.q_extent = queries.length;
+  s.k_extent = keys.length;
+  s.q_length = detail::checked(p.q_lengths, b, 0, s.q_extent, s.q_extent, s.valid);
+  s.k_length = detail::checked(p.kv_lengths, b, 0, s.k_extent, s.k_extent, s.valid);
+  s.k_first = lesser(detail::checked(p.kv_starts, b, 0, s.k_extent, 0, s.valid), s.k_length);
+  const int implied = p.offset_from_lengths ? s.k_length - s.q_length : p.q_offset;
+  s.offset = detail::checked(p.q_offsets, b, -kMaxTokens, kMaxTokens, implied, s.valid);
+  if (!s.valid) s.q_length = s.k_first = s.k_length = 0;
+  return s;
+}
+
+// Where a key of a cache lies, as the batch and token of Rows. A bad page number gives an invalid slot, which
+// must not be read, and makes the rows that can see it NaN.
+struct Slot {
+  int page, token;
+  bool valid;
+};
+
+TWINATTN_HOST_DEVICE Slot slot_of(const Params& p, int b, int j) {
+  if (!p.page_table) return {b, j, true};
+  const int64_t page = p.page_table(b, j / p.page_size);
+  const bool valid = page >= 0 && page < p.pages;
+  return {valid ? int(page) : 0, j % p.page_size, valid};
+}
+
+}  // namespace twinattn::attention
