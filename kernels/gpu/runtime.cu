@@ -8,31 +8,29 @@
 namespace twinattn::gpu {
 namespace {
 
-constexpr int kMaxDevices = 128;
-
 __global__ void probe() {}
 
 DeviceInfo describe(int device) {
-  cudaDeviceProp properties;
-  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  DeviceProperties properties;
+  check(TWINATTN_API(GetDeviceProperties)(&properties, device), "reading the GPU's properties");
   const int previous = exchange_device(device);
-  cudaFuncAttributes attributes;
-  const bool has_kernels = cudaFuncGetAttributes(&attributes, probe) == cudaSuccess;
-  (void)cudaGetLastError();
+  TWINATTN_API(FuncAttributes) attributes;
+  const bool has_kernels = TWINATTN_API(FuncGetAttributes)(
+                               &attributes, reinterpret_cast<const void*>(probe)) == TWINATTN_API(Success);
+  (void)TWINATTN_API(GetLastError)();
   exchange_device(previous);
-  const int capability = properties.major * 10 + properties.minor;
   return {properties.name,
-          join("sm_", capability),
-          capability,
+          architecture_of(properties),
+          capability_of(properties),
           properties.multiProcessorCount,
-          int(properties.sharedMemPerBlockOptin),
+          shared_bytes_of(properties),
           properties.l2CacheSize,
           has_kernels};
 }
 
 }  // namespace
 
-Platform built_platform() { return Platform::cuda; }
+Platform built_platform() { return kPlatform; }
 
 int device_count() {
   int count = 0;

@@ -20,6 +20,8 @@ inline constexpr bool kHopperBuilt = true;
 inline constexpr bool kHopperBuilt = false;
 #endif
 
+inline constexpr int kMaxDevices = 128;
+
 struct DeviceInfo {
   std::string name;
   std::string architecture;  // "sm_90", "gfx942"

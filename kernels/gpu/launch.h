@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "kernels/gpu/runtime.h"
+#include "kernels/gpu/vendor.h"
+
+namespace twinattn::gpu {
+
+// HIP counts an axis in threads, with 32 bits, so a longer grid is folded into rows of this many blocks.
+inline constexpr int64_t kGridRowBlocks = 1 << 21;
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+// Starts the kernel on the context's stream, or throws "<action> failed: <why>". Does nothing in the sizing
+// pass or for no blocks. A folded grid has spare blocks, so the kernel must bound block_index() itself.
+template <auto Kernel, class... Arguments>
+void launch(const char* action, Launch shape, const Context& context, const Arguments&... arguments) {
+  if (context.sizing || shape.blocks == 0) return;
+  if (shape.shared_bytes > 32 * 1024) {
+    // A kernel gets 48 KB, its static arrays included, without asking.
+    static std::atomic<int> allowed[kMaxDevices];
+    static std::mutex raising;
+    std::atomic<int>& limit = allowed[context.device];
+    if (limit.load() < shape.shared_bytes) {
+      const std::lock_guard<std::mutex> lock(raising);
+      const int bytes = std::max(limit.load(), shape.shared_bytes);
+      check(allow_shared_bytes(reinterpret_cast<const void*>(Kernel), bytes), action);
+      limit.store(bytes);
+    }
+  }
+  const int64_t rows = ceil_div(shape.blocks, kGridRowBlocks);
+  require(rows <= 65535, action, " needs too many blocks: ", shape.blocks);
+  const dim3 grid(unsigned(ceil_div(shape.blocks, rows)), unsigned(rows));
+  check(enqueue(Kernel, grid, shape.threads, shape.shared_bytes, stream_of(context), arguments...), action);
+}
+
+TWINATTN_DEVICE int64_t block_index() { return int64_t(blockIdx.y) * gridDim.x + blockIdx.x; }
+TWINATTN_DEVICE int64_t block_count() { return int64_t(gridDim.y) * gridDim.x; }
+TWINATTN_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+TWINATTN_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
+
+}  // namespace twinattn::gpu
