@@ -6,6 +6,7 @@
 #include "bindings/xla.h"
 #include "kernels/core/backend.h"
 #include "kernels/core/error.h"
+#include "kernels/cpu/isa.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/ops.h"
 
@@ -110,6 +111,7 @@ NB_MODULE(_native, module) {
   module.def("unavailable", [](int backend, int platform, int device) {
     return unavailable(Backend(backend), platform_of(platform), device);
   });
+  module.def("cpu_isa", [] { return cpu::kIsaNames[int(cpu::active_isa())]; });
   module.def("gpu_count", gpu::device_count);
   module.def("gpu_name", [](int device) { return gpu::device_info(device).name; });
   module.def("xla_handler", [](bool on_gpu) { return nb::capsule(xla_handler(on_gpu)); });
