@@ -1,8 +1,10 @@
 #include "kernels/ops.h"
 
 #include "kernels/attention/ops.h"
+#include "kernels/cache/ops.h"
 #include "kernels/core/error.h"
 #include "kernels/gpu/runtime.h"
+#include "kernels/layout/ops.h"
 
 namespace twinattn {
 namespace {
@@ -16,6 +18,9 @@ constexpr Op kOps[] = {
     {"attention_forward", attention::forward_op},
     {"attention_backward", attention::backward_op},
     {"attention_with_cache", attention::cached_op},
+    {"append_to_cache", cache::append_op},
+    {"thd_to_bshd", layout::thd_to_bshd_op},
+    {"bshd_to_thd", layout::bshd_to_thd_op},
 };
 
 void run_pass(std::string_view name, const Arguments& arguments, Context& context) {

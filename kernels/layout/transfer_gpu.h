@@ -1,0 +1,74 @@
+#pragma once
+
+#include "kernels/gpu/launch.h"
+#include "kernels/gpu/numeric.h"
+#include "kernels/layout/transfer.h"
+
+namespace twinattn::layout {
+namespace detail {
+
+inline constexpr int kTransferThreads = 256;
+inline constexpr int kUnitsInFlight = 4;
+
+// `lanes` threads share the token.
+template <int Bytes>
+TWINATTN_DEVICE void move_token(const Channel& c, Move move, int lane, int lanes) {
+  using Word = std::conditional_t<Bytes == 1, uint8_t, std::conditional_t<Bytes == 2, uint16_t, uint32_t>>;
+  using Unit = gpu::Pack<Word, Bytes / sizeof(Word)>;
+  const char* source = c.source(move.from);
+  char* target = c.target(move.to);
+  const unsigned units = c.rows * c.row_units;
+  auto offset = [&](const Rows& rows, unsigned unit) {
+    const unsigned row = c.rows > 1 ? unit / c.row_units : 0;
+    return row * rows.head_stride + (unit - row * c.row_units) * rows.feature_stride;
+  };
+
+  for (unsigned first = lane; first < units; first += kUnitsInFlight * lanes) {
+    Unit held[kUnitsInFlight];
+#pragma unroll
+    for (int i = 0; i < kUnitsInFlight; ++i) {
+      for (Word& word : held[i].at) word = Word(c.filler(move) * 0x01010101u);
+      const unsigned unit = first + i * lanes;
+      if (unit < units && move.action == Move::copy) {
+        held[i] = *reinterpret_cast<const Unit*>(source + offset(c.from, unit));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kUnitsInFlight; ++i) {
+      const unsigned unit = first + i * lanes;
+      if (unit < units) *reinterpret_cast<Unit*>(target + offset(c.to, unit)) = held[i];
+    }
+  }
+}
+
+template <class Route, int Channels>
+TWINATTN_KERNEL(kTransferThreads, 4)
+void transfer_kernel(const TWINATTN_GRID_CONSTANT Transfer<Route, Channels> transfer, int log_lanes) {
+  const int64_t item = (gpu::block_index() * kTransferThreads + threadIdx.x) >> log_lanes;
+  if (item >= transfer.route.tokens * Channels) return;
+  const Move move = transfer.route(item / Channels);
+  if (move.action == Move::skip) return;
+
+  const Channel& channel = transfer.channels[item % Channels];
+  const int lanes = 1 << log_lanes, lane = threadIdx.x & (lanes - 1);
+  if (channel.unit_bytes == 16) return move_token<16>(channel, move, lane, lanes);
+  if (channel.unit_bytes == 8) return move_token<8>(channel, move, lane, lanes);
+  if (channel.unit_bytes == 4) return move_token<4>(channel, move, lane, lanes);
+  if (channel.unit_bytes == 2) return move_token<2>(channel, move, lane, lanes);
+  move_token<1>(channel, move, lane, lanes);
+}
+
+}  // namespace detail
+
+template <class Route, int Channels>
+void transfer_on_gpu(const Transfer<Route, Channels>& transfer, const Context& context) {
+  using namespace detail;
+  int units = 0, log_lanes = 0;
+  for (const Channel& channel : transfer.channels) units = greater(units, channel.rows * channel.row_units);
+  while ((kUnitsInFlight << log_lanes) < units && (1 << log_lanes) < kTransferThreads) ++log_lanes;
+  const int64_t blocks = ceil_div(transfer.route.tokens * Channels, kTransferThreads >> log_lanes);
+  gpu::launch<transfer_kernel<Route, Channels>>("copying tokens", {blocks, kTransferThreads}, context,
+                                                transfer, log_lanes);
+}
+
+}  // namespace twinattn::layout
