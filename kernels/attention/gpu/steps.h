@@ -16,5 +16,9 @@ void backward(Backward backend, const Params& p, const Gradients& g, Context& co
 
 // The fill alone, for out, lse and stats. Launches nothing when no row can need it.
 void fill_unserved_rows(const Params& p, Context& context);
+// The same for dq, dk and dv.
+void fill_unserved_gradients(const Params& p, const Gradients& g, Context& context);
+
+void write_dsinks(const Params& p, const Gradients& g, Context& context);
 
 }  // namespace twinattn::attention::gpu_steps

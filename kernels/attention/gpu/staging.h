@@ -1,0 +1,56 @@
+#pragma once
+
+#include "kernels/attention/params.h"
+#include "kernels/core/context.h"
+
+namespace twinattn::attention::gpu_steps {
+
+inline constexpr int kVectorBytes = 16;
+
+// The sizes behind a Rows.
+struct Extent {
+  int batch, tokens, heads, features;
+  int element_bytes;
+
+  int padded_features() const { return round_up(features, kVectorBytes / element_bytes); }
+};
+
+inline Extent query_extent(const Params& p, int features) {
+  return {p.cu_seqlens_q ? 1 : p.batch, p.q_tokens, p.heads, features, size_of(p.dtype)};
+}
+
+inline Extent key_extent(const Params& p, int features) {
+  return {p.cu_seqlens_k ? 1 : p.batch, p.kv_tokens, p.kv_heads, features, size_of(p.dtype)};
+}
+
+// Whether every row can be moved 16 bytes at a time.
+inline bool is_vectorized(const Rows& rows, int features, int element_bytes) {
+  const int64_t steps = rows.batch_stride | rows.token_stride | rows.head_stride | features;
+  return rows.feature_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(rows.data) | steps * element_bytes) % kVectorBytes == 0;
+}
+
+// Stands zero-padded copies in scratch in for the tensors that the hardware cannot use in place.
+class Staging {
+ public:
+  explicit Staging(Context& context) : context_(context) {}
+
+  void input(Rows& rows, const Extent& extent);
+  void output(Rows& rows, const Extent& extent);
+  // Copies the staged outputs to the caller's tensors.
+  void write_back() const;
+
+ private:
+  struct Output {
+    Rows caller, staged;
+    Extent extent;
+  };
+
+  Rows allocate(const Extent& extent);
+
+  Context& context_;
+  Output outputs_[3];
+  int output_count_ = 0;
+};
+
+}  // namespace twinattn::attention::gpu_steps
