@@ -1,0 +1,171 @@
+"""The accuracy rule. Against float64, an element may be off by the sum of:
+
+1. twice the largest error of plain attention in the input type, or three times for a gradient;
+2. one rounding of the result;
+3. ACCUMULATOR_ROUNDINGS roundings, in the accumulator type, of the size of the terms summed.
+
+Plain attention's error is a sample, and where a result has few elements or few terms (one key, one feature,
+one-hot rows) it can vanish by luck. So it counts as no less than the root sum of squares of the roundings
+that every fused kernel makes: the weights, their gradients, and the output that the backward pass reads.
+That floor is below the sample on ordinary inputs. An element with no terms at all must be exactly 0.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.support import reference
+from tests.support.dtypes import FLOAT64, finfo, unit_roundoff
+from tests.support.reference import over_keys, over_queries, row_sum, sum_to
+
+# Calibrated on PyTorch's SDPA, in tests/conformance/test_accuracy_rule.py.
+ACCUMULATOR_ROUNDINGS = 4
+
+
+@dataclass
+class Expected:
+    """One result's float64 value, and how far each element may be from it."""
+
+    exact: np.ndarray
+    allowed: np.ndarray
+    dtype: np.dtype
+
+    def map(self, rearrange):
+        return Expected(rearrange(self.exact), rearrange(self.allowed), self.dtype)
+
+
+def bound(exact, dtype, accumulator, from_plain, term_size):
+    """The rule for any op, given its first term and the sum of the magnitudes behind each element."""
+    rounding = unit_roundoff(dtype) * np.abs(exact) + float(finfo(dtype).smallest_subnormal)
+    accumulated = ACCUMULATOR_ROUNDINGS * unit_roundoff(accumulator) * term_size
+    allowed = from_plain + rounding + accumulated + float(finfo(accumulator).smallest_normal)
+    return Expected(exact, np.where((term_size == 0) | np.isinf(exact), 0, allowed), np.dtype(dtype))
+
+
+def _term_sizes(s, rules):
+    """The sum of the magnitudes behind each element of each result."""
+    q, k, v, scale = np.abs(s.q), np.abs(s.k), np.abs(s.v), abs(rules.scale)
+    # An exponent's absolute error is its weight's relative error. Its terms are the logit's and log(sum).
+    gain = 1 + np.log1p(k.shape[2]) + scale * row_sum(q * over_keys(s.weights, k))
+    if np.ndim(s.added):
+        gain = gain + row_sum(s.weights * np.abs(s.added))
+    if rules.sinks is not None:
+        gain = gain + s.sink_weight * np.abs(np.nan_to_num(rules.sinks))
+    values = over_keys(s.dropped, v)
+    sizes = {"out": gain * values, "lse": gain}
+    if not hasattr(s, "dout"):
+        return sizes
+
+    dout, own = np.abs(s.dout), gain * np.abs(s.dlogits)
+    delta = 2 * row_sum(dout * values) + np.abs(s.dlse) + row_sum(own)
+    dlogits = own + s.weights * delta
+    sizes["dq"] = scale * over_keys(dlogits, k)
+    sizes["dk"] = scale * over_queries(dlogits, q, k.shape[1])
+    sizes["dv"] = over_queries(s.dropped, gain * dout, k.shape[1])
+    if rules.bias is not None:
+        sizes["dbias"] = sum_to(dlogits, rules.bias.shape)
+    if rules.sinks is not None:
+        sizes["dsinks"] = sum_to(s.sink_weight * (delta + gain * np.abs(s.delta)), rules.sinks.shape)
+    return sizes
+
+
+def _squared_roundings(s, rules):
+    """For each element, the sum of the squares of the terms that a fused kernel rounds to the input type."""
+    dropped, weights, kv_heads = s.dropped**2, s.weights**2, s.k.shape[1]
+    squares = {"out": over_keys(dropped, s.v**2), "lse": row_sum(weights)}
+    if not hasattr(s, "dout"):
+        return squares
+
+    # delta = dout . out has one error for the whole row.
+    delta, dlogits = row_sum(s.dout**2 * (s.out**2 + squares["out"])), s.dlogits**2
+    each_pair = dlogits + weights * delta
+    whole_row = delta * over_keys(s.weights * s.slope, s.k) ** 2
+    squares["dq"] = rules.scale**2 * (over_keys(dlogits * s.slope**2, s.k**2) + whole_row)
+    squares["dk"] = rules.scale**2 * over_queries(each_pair * s.slope**2, s.q**2, kv_heads)
+    squares["dv"] = over_queries(dropped, s.dout**2, kv_heads)
+    if rules.bias is not None:
+        if rules.bias.shape[-1] == 1:
+            each_pair = row_sum(dlogits) + row_sum(s.weights) ** 2 * delta
+        squares["dbias"] = sum_to(each_pair, rules.bias.shape)
+    if rules.sinks is not None:
+        squares["dsinks"] = sum_to(s.sink_weight**2 * delta, rules.sinks.shape)
+    return squares
+
+
+def expect_attention(q, k, v, dout=None, dlse=None, *, wide_scores=False, with_floor=True, **options):
+    """Maps "out", "lse" and, given `dout`, "dq", "dk", "dv", "dbias" and "dsinks" to what each must be."""
+    rules = reference.rules_of(q, k, **options)
+    exact = plain = reference.evaluate(q, k, v, rules, dout, dlse)
+    if q.dtype != FLOAT64:
+        plain = reference.evaluate(q, k, v, rules, dout, dlse, dtype=q.dtype, wide_scores=wide_scores)
+    squares = _squared_roundings(exact, rules) if with_floor and q.dtype.itemsize == 2 else {}
+
+    expected = {}
+    for name, size in _term_sizes(exact, rules).items():
+        value = getattr(exact, name)
+        finite = np.isfinite(value)
+        error = np.abs(getattr(plain, name)[finite] - value[finite]).max(initial=0)
+        if name in squares:
+            error = np.maximum(error, unit_roundoff(q.dtype) * np.sqrt(squares[name].max(initial=0)))
+        assert np.isfinite(error), "plain attention overflows here, so it bounds nothing: use wide_scores"
+        from_plain = error * (2 if name in ("out", "lse") else 3)
+        if name in ("dbias", "dsinks"):
+            like = options[name[1:]]
+            result = bound(value, like.dtype, rules.accumulator, from_plain, size)
+            expected[name] = result.map(lambda x, like=like: x.reshape(like.shape))
+        elif name == "lse":
+            result = bound(value, rules.accumulator, rules.accumulator, from_plain, size)
+            expected[name] = result.map(lambda x: x.swapaxes(1, 2)[..., 0])
+        else:
+            result = bound(value, q.dtype, rules.accumulator, from_plain, size)
+            expected[name] = result.map(lambda x: x.swapaxes(1, 2))
+    return expected
+
+
+def _where(wrong, worst):
+    """Says where the wrong elements are, which usually names the tile or the lane at fault."""
+    spans = " ".join(f"{axis.min()}..{axis.max()}" for axis in np.nonzero(np.atleast_1d(wrong)))
+    return f"at {tuple(map(int, worst))} of {wrong.shape}, {wrong.mean():.1%} wrong within [{spans}]"
+
+
+def fault_in(name, got, expected):
+    """One line on how `got` breaks the rule, or None."""
+    if (got.shape, got.dtype) != (expected.exact.shape, expected.dtype):
+        return f"{name} is {got.dtype}{got.shape}, not {expected.dtype}{expected.exact.shape}"
+    got = got.astype(FLOAT64)
+    with np.errstate(invalid="ignore"):
+        error = np.where(got == expected.exact, 0, np.abs(got - expected.exact))
+    wrong = ~(error <= expected.allowed)
+    if not wrong.any():
+        return None
+    worst = np.unravel_index(np.argmax(error - expected.allowed), error.shape)
+    return (
+        f"{name}: error {error[worst]:.2g} > {expected.allowed[worst]:.2g} (got {got[worst]:.5g}, "
+        f"want {expected.exact[worst]:.5g}) {_where(wrong, worst)}, {np.isnan(got).mean():.1%} NaN"
+    )
+
+
+def assert_accurate(results, expected, context=""):
+    """Checks each of `results`, a dict of NumPy arrays, against `expected`."""
+    __tracebackhide__ = True
+    assert results, "there is nothing to check"
+    faults = [fault for name, got in results.items() if (fault := fault_in(name, got, expected[name]))]
+    if faults:
+        raise AssertionError(" | ".join(filter(None, [context, *faults])))
+
+
+def assert_identical(results, others):
+    """Checks that two dicts of NumPy arrays hold the same bits, counting all NaNs as one."""
+    __tracebackhide__ = True
+    assert results and results.keys() == others.keys()
+    faults = []
+    for name, got in results.items():
+        other = others[name]
+        assert (got.shape, got.dtype) == (other.shape, other.dtype), f"{name} differs in shape or type"
+        got, other = got.astype(FLOAT64), other.astype(FLOAT64)
+        wrong = (got.view(np.int64) != other.view(np.int64)) & ~(np.isnan(got) & np.isnan(other))
+        if wrong.any():
+            first = np.unravel_index(np.argmax(wrong), wrong.shape)
+            faults.append(f"{name}: {got[first]:.9g} != {other[first]:.9g} {_where(wrong, first)}")
+    if faults:
+        raise AssertionError(" | ".join(faults))

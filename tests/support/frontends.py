@@ -1,0 +1,155 @@
+"""One way to call either frontend with NumPy arrays and get NumPy arrays back."""
+
+import contextlib
+import functools
+import importlib
+from unittest import mock
+
+import numpy as np
+
+from tests.support.dtypes import BFLOAT16, FLOAT64
+
+NAMES = ("torch", "jax")
+
+
+def _as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+class Frontend:
+    """`device` is "cpu" or "cuda". `api` is the twinattn module, and `xp` is `torch` or `jax.numpy`."""
+
+    name: str
+
+    def __init__(self, device):
+        self.device = device
+
+    @property
+    def api(self):
+        return importlib.import_module(f"twinattn.{self.name}")
+
+    def call(self, function, **arguments):
+        """Calls `function`, or the public function of that name. Returns an array or a tuple of them."""
+        results, _ = self.vjp(function, arguments)
+        return results if len(results) > 1 else results[0]
+
+    def vjp(self, function, arguments, cotangents=(), wrt=()):
+        """Returns a tuple of results, and a dict of the gradients of the arguments named in `wrt`.
+
+        `cotangents` follows the results; a missing one or None leaves that result out of the loss.
+        """
+        function = getattr(self.api, function) if isinstance(function, str) else function
+        return self._vjp(lambda **keywords: _as_tuple(function(**keywords)), arguments, cotangents, wrt)
+
+
+class Torch(Frontend):
+    """Runs eagerly. Arguments that are tensors already keep their strides."""
+
+    name = "torch"
+    invalid_index_error = ValueError
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.xp = importlib.import_module("torch")
+
+    def has_device(self):
+        return self.device == "cpu" or self.xp.cuda.is_available()
+
+    def array(self, value):
+        if isinstance(value, tuple | list):
+            return type(value)(map(self.array, value))
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.dtype == BFLOAT16:
+            return self.array(value.view(np.int16)).view(self.xp.bfloat16)
+        return self.xp.from_numpy(value.copy()).to(self.device)
+
+    def numpy(self, tensor):
+        if tensor.dtype == self.xp.bfloat16:
+            return self.numpy(tensor.detach().view(self.xp.int16)).view(BFLOAT16)
+        return tensor.detach().cpu().numpy()
+
+    @contextlib.contextmanager
+    def poisoned_allocations(self):
+        """Fills new outputs and scratch with NaN's bits, so that whatever a kernel leaves unwritten shows."""
+        torch = self.xp
+
+        def poisoning(allocate):
+            def allocate_poisoned(*args, **kwargs):
+                tensor = allocate(*args, **kwargs)
+                if tensor.device.type == self.device:
+                    tensor.untyped_storage().fill_(0xFF)
+                return tensor
+
+            return allocate_poisoned
+
+        allocators = {torch: ["empty", "empty_like", "empty_strided"]}
+        allocators[torch.Tensor] = ["new_empty", "new_empty_strided"]
+        with contextlib.ExitStack() as stack:
+            for owner, names in allocators.items():
+                for name in names:
+                    stack.enter_context(mock.patch.object(owner, name, poisoning(getattr(owner, name))))
+            yield
+
+    def _vjp(self, function, arguments, cotangents, wrt):
+        arguments = {name: self.array(value) for name, value in arguments.items()}
+        arguments |= {name: arguments[name].detach().requires_grad_() for name in wrt}
+        gradients = ()
+        with self.poisoned_allocations():
+            results = function(**arguments)
+            if wrt:
+                used = [
+                    (r, self.array(c)) for r, c in zip(results, cotangents, strict=False) if c is not None
+                ]
+                outputs, seeds = zip(*used, strict=True)
+                gradients = self.xp.autograd.grad(outputs, [arguments[name] for name in wrt], seeds)
+        return tuple(map(self.numpy, results)), dict(zip(wrt, map(self.numpy, gradients), strict=True))
+
+
+class Jax(Frontend):
+    """Runs under `jit`, tracing every array. Float64 arguments turn 64-bit mode on for the call."""
+
+    name = "jax"
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.jax = importlib.import_module("jax")
+        self.xp = self.jax.numpy
+        self.invalid_index_error = self.jax.errors.JaxRuntimeError
+
+    def has_device(self):
+        return self.device == "cpu" or self.jax.default_backend() != "cpu"
+
+    def array(self, value):
+        return self.jax.device_put(value, self.jax.devices("cpu" if self.device == "cpu" else "gpu")[0])
+
+    def numpy(self, array):
+        return np.array(array)
+
+    def _vjp(self, function, arguments, cotangents, wrt):
+        jax = self.jax
+
+        def holds_arrays(value):
+            return any(isinstance(leaf, np.ndarray | jax.Array) for leaf in jax.tree.leaves(value))
+
+        def run(arrays, cotangents):
+            def of_wrt(variables):
+                return function(**(arguments | arrays | variables))
+
+            if not wrt:
+                return of_wrt({}), {}
+            results, pullback = jax.vjp(of_wrt, {name: arrays[name] for name in wrt})
+            padded = zip(results, (*cotangents, *[None] * len(results)), strict=False)
+            return results, pullback(tuple(self.xp.zeros_like(r) if c is None else c for r, c in padded))[0]
+
+        arrays = {name: value for name, value in arguments.items() if holds_arrays(value)}
+        wide = any(leaf.dtype == FLOAT64 for leaf in jax.tree.leaves(arrays))
+        with jax.enable_x64(wide):
+            # keep_unused: a call whose results are empty must still run on the inputs' device.
+            results = jax.jit(run, keep_unused=True)(*self.array((arrays, tuple(cotangents))))
+            return jax.tree.map(self.numpy, results)
+
+
+@functools.cache
+def load(name, device="cpu"):
+    return {"torch": Torch, "jax": Jax}[name](device)

@@ -1,0 +1,115 @@
+"""A target is one frontend, backend and type: the thing that a conformance test judges."""
+
+import contextlib
+import functools
+import importlib
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from tests.support.accuracy import assert_accurate, expect_attention
+from tests.support.cases import without
+from tests.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from tests.support.frontends import Frontend
+
+TYPES_SERVED = {
+    "cpu": (FLOAT32, BFLOAT16, FLOAT16, FLOAT64),
+    "hopper": (BFLOAT16, FLOAT16),
+    "portable": (BFLOAT16, FLOAT16, FLOAT32),
+}
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+
+
+def _native():
+    return importlib.import_module("twinattn._native")
+
+
+def device_of(backend):
+    return "cpu" if backend == "cpu" else "cuda"
+
+
+@functools.cache
+def why_unavailable(backend):
+    if backend == "cpu":
+        return ""
+    native = _native()
+    if native.PLATFORMS[native.GPU_PLATFORM] == "cpu":
+        return "needs a GPU, and this build of twinattn has no GPU kernels"
+    if native.gpu_count() == 0:
+        return "needs a GPU, and none was found"
+    reason = native.unavailable(native.BACKENDS.index(backend), native.GPU_PLATFORM, 0)
+    return reason and f"the {backend} backend cannot run here: {reason}"
+
+
+@contextlib.contextmanager
+def served_by(backend):
+    """Asserts that this backend, and no other, runs inside the block. In JAX, read the results inside it."""
+    before = _native().calls_served()
+    yield
+    ran = [name for name, count in _native().calls_served().items() if count > before[name]]
+    assert ran == [backend], f"expected the {backend} backend to run, but {ran or 'none'} did"
+
+
+@dataclass
+class Target:
+    frontend: Frontend
+    backend: str
+    dtype: np.dtype
+
+    @property
+    def on_gpu(self):
+        return self.backend != "cpu"
+
+    def run(self, case, function="attention", wrt=None):
+        """Returns "out", "lse" and, if the case has a cotangent, "d" + name for each name in `wrt`."""
+        cotangents = case.get("dout"), case.get("dlse")
+        if wrt is None:
+            has_loss = any(cotangent is not None for cotangent in cotangents)
+            wrt = [name for name in DIFFERENTIABLE if has_loss and case.get(name) is not None]
+        arguments = {"return_lse": True, "backend": self.backend} | without(case, "dout", "dlse")
+        with served_by(self.backend):
+            results, gradients = self.frontend.vjp(function, arguments, cotangents, wrt)
+        return dict(zip(("out", "lse"), results, strict=False)) | {f"d{n}": g for n, g in gradients.items()}
+
+    def check(self, case, *, wide_scores=False, context="", **changes):
+        """Holds `attention` to the accuracy rule. `changes` replace arguments for the kernel alone."""
+        __tracebackhide__ = True
+        results = self.run(case | changes)
+        assert_accurate(results, expect(case, wide_scores=wide_scores), context)
+        return results
+
+
+def expect(case, **options):
+    return expect_attention(**without(case, "deterministic"), **options)
+
+
+def select(frontend, backends=tuple(TYPES_SERVED), dtypes=None):
+    """The combinations that are served, as (frontend, backend, type)."""
+    return [(frontend, b, t) for b in backends for t in TYPES_SERVED[b] if dtypes is None or t in dtypes]
+
+
+def gpu_only(targets):
+    return [target for target in targets if target[1] != "cpu"]
+
+
+TORCH = select("torch")
+EVERY = TORCH + select("jax")
+# Each distinct kernel once, in its most exacting type: the 16-bit types share their source.
+TORCH_KERNELS = [
+    *select("torch", ["cpu"], [FLOAT32, BFLOAT16]),
+    *select("torch", ["hopper", "portable"], [FLOAT16, FLOAT32]),
+]
+# JAX runs the same kernels and compiles every call, so most tests give it one type on each backend.
+JAX_SAMPLE = [("jax", "cpu", FLOAT32), ("jax", "hopper", BFLOAT16), ("jax", "portable", BFLOAT16)]
+USUAL = TORCH + JAX_SAMPLE
+BRIEF = TORCH_KERNELS + JAX_SAMPLE
+
+
+def on(targets):
+    """Runs a test once for each of `targets`, through the `target` fixture."""
+    parameters = [
+        pytest.param(target, id="-".join(map(str, target)), marks=[pytest.mark.gpu] * (target[1] != "cpu"))
+        for target in targets
+    ]
+    return pytest.mark.parametrize("target", parameters, indirect=True)
