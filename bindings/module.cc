@@ -35,6 +35,7 @@ void read_tensor(std::string_view op, nb::handle description, int device, Tensor
     tensor.shape[axis] = nb::cast<int64_t>(shape[axis]);
     tensor.strides[axis] = nb::cast<int64_t>(strides[axis]);
   }
+  require(tensor.data || tensor.size() == 0, op, ": ", tensor.name, " of shape ", tensor, " has no memory");
 }
 
 void read_arguments(std::string_view op, const nb::dict& tensors, const nb::dict& numbers, int device,
@@ -114,7 +115,8 @@ NB_MODULE(_native, module) {
   module.def("cpu_isa", [] { return cpu::kIsaNames[int(cpu::active_isa())]; });
   module.def("gpu_count", gpu::device_count);
   module.def("gpu_name", [](int device) { return gpu::device_info(device).name; });
-  module.def("xla_handler", [](bool on_gpu) { return nb::capsule(xla_handler(on_gpu)); });
+  module.def("xla_handler",
+             [](bool on_gpu, bool capturable) { return nb::capsule(xla_handler(on_gpu, capturable)); });
   module.def("xla_api_version",
              [] { return nb::make_tuple(xla_api_version().major, xla_api_version().minor); });
 }

@@ -1,9 +1,8 @@
 // XLA's door to the op table. Its attributes:
 //   op            the op's name
 //   tensor_names  space-separated
-//   views         for each name: buffer, element offset, rank, shape..., strides... Buffers count the
-//   operands
-//                 and then the results, so several tensors may be slices of one buffer.
+//   views         for each name: buffer, element offset, rank, shape..., strides... Buffers count
+//                 the operands and then the results, so several tensors may be slices of one buffer.
 //   number_names  space-separated
 //   numbers       their values
 //   threads       the most CPU threads to use, which the scratch was sized for
@@ -145,19 +144,25 @@ ffi::Error run_on_gpu(void* stream, int32_t device, ffi::RemainingArgs operands,
 XLA_FFI_DEFINE_HANDLER(kCpuHandler, run_on_cpu,
                        ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
-XLA_FFI_DEFINE_HANDLER(kGpuHandler, run_on_gpu,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::PlatformStream<void*>>()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs(),
+auto gpu_signature() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<void*>>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
+}
+
+XLA_FFI_DEFINE_HANDLER(kGpuHandler, run_on_gpu, gpu_signature());
+XLA_FFI_DEFINE_HANDLER(kCapturableGpuHandler, run_on_gpu, gpu_signature(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 
 XlaApiVersion xla_api_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
 
-void* xla_handler(bool on_gpu) { return reinterpret_cast<void*>(on_gpu ? kGpuHandler : kCpuHandler); }
+void* xla_handler(bool on_gpu, bool capturable) {
+  return reinterpret_cast<void*>(!on_gpu ? kCpuHandler : capturable ? kCapturableGpuHandler : kGpuHandler);
+}
 
 }  // namespace twinattn

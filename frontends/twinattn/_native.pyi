@@ -1,0 +1,38 @@
+from collections.abc import Mapping
+from typing import Any
+
+# (address, code in DTYPES, device index, shape, strides in elements)
+_Tensor = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
+
+DTYPES: tuple[str, ...]
+BACKENDS: tuple[str, ...]
+PLATFORMS: tuple[str, ...]
+GPU_PLATFORM: int
+
+def run(
+    op: str,
+    tensors: Mapping[str, _Tensor | None],
+    numbers: Mapping[str, float | None],
+    platform: int,
+    device: int,
+    stream: int,
+    threads: int,
+    scratch: int,
+    capacity: int,
+    /,
+) -> int: ...
+def scratch_bytes(
+    op: str,
+    tensors: Mapping[str, _Tensor | None],
+    numbers: Mapping[str, float | None],
+    platform: int,
+    threads: int,
+    /,
+) -> int: ...
+def calls_served() -> dict[str, int]: ...
+def unavailable(backend: int, platform: int, device: int, /) -> str: ...
+def cpu_isa() -> str: ...
+def gpu_count() -> int: ...
+def gpu_name(device: int, /) -> str: ...
+def xla_handler(on_gpu: bool, capturable: bool, /) -> Any: ...
+def xla_api_version() -> tuple[int, int]: ...

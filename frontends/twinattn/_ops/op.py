@@ -1,0 +1,113 @@
+"""A native op's description, from which each frontend derives its calls, gradients, vmap and sharding."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Array = Any
+Arrays = dict[str, Array]
+Numbers = dict[str, Any]
+Shape = tuple[int, ...]
+# A result's shape and the name of its type.
+Results = dict[str, tuple[Shape, str]]
+
+# One character for each axis of each array. A letter names an axis along which the op works on every index
+# apart, so that it can be sharded; `vmap` folds its own axis into BATCH. An input with size 1 there is
+# broadcast, and a result that lacks the letter or has size 1 is a sum along it.
+Axes = dict[str, str]
+BATCH, HEADS = "b", "h"
+WHOLE = "."  # the op needs all of this axis
+PARTS = "*"  # its slices are separate native tensors
+
+# The inputs that tell dropout which b and h of the user's call a shard or a folded stack holds.
+POSITIONS = {BATCH: "batch_ids", HEADS: "head_ids"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """Arrays and numbers travel in dicts by name, and absent ones are left out.
+
+    The gradient of `x` is named `dx`. A `backward` op picks its inputs by name from the forward op's inputs,
+    results and their gradients, and its numbers likewise. Its results say which inputs are differentiable.
+    """
+
+    name: str
+    inputs: tuple[str, ...]  # the first decides the device and the sharding
+    results: tuple[str, ...]
+    # Both may look at shapes and types only, and may describe more names than a call has.
+    describe: Callable[[Arrays, Numbers], Results]
+    axes: Callable[[Arrays, Numbers], Axes]
+    optional_inputs: tuple[str, ...] = ()
+    numbers: Mapping[str, type] = field(default_factory=dict)  # bool, int or float; all are optional
+    backward: "Op | None" = None
+    # Differentiating an op with no `backward` raises; this one refuses as soon as it is recorded.
+    inference_only: bool = False
+    # Inputs that the kernel writes: in place in PyTorch, and as aliased results of the same name in JAX.
+    updates: tuple[str, ...] = ()
+    # The PyTorch op takes its results as arguments that it declares mutated.
+    fills_arguments: bool = False
+
+    # Where the native op differs: its name, an array's names (one for each slice along PARTS, or else just
+    # one), and the numbers that it does not take.
+    native: str = ""
+    native_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    frontend_numbers: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def takes(self, name: str) -> bool:
+        return name in self.inputs or name in self.optional_inputs
+
+    def differentiates(self, name: str) -> bool:
+        return self.backward is None or "d" + name in self.backward.results
+
+    def with_saved(self, wanted: tuple[str, ...]) -> tuple[str, ...]:
+        """`wanted`, then the other results that the backward pass reads."""
+        backward = self.backward
+        if backward is None:
+            return wanted
+        return wanted + tuple(name for name in self.results if name in backward.inputs and name not in wanted)
+
+    def gradients_to_compute(self, inputs: Iterable[str]) -> tuple[str, ...]:
+        """The results to ask of this backward op: those of optional inputs only if they are in `inputs`."""
+        return tuple(
+            name for name in self.results if name[1:] not in self.optional_inputs or name[1:] in inputs
+        )
+
+    def own_numbers(self, numbers: Numbers) -> Numbers:
+        return {name: value for name, value in numbers.items() if name in self.numbers}
+
+    def native_numbers(self, numbers: Numbers) -> Numbers:
+        return {name: value for name, value in numbers.items() if name not in self.frontend_numbers}
+
+    def no_derivative(self) -> str:
+        if self.inference_only:
+            return f"{self.name}: is for inference only and has no gradient"
+        return f"{self.name}: has no derivative; twinattn computes first derivatives in reverse mode only"
+
+
+def extents(axes: Axes, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Each letter's size, in the first array that does not broadcast along it."""
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        for letter, size in zip(axes[name], shape, strict=True):
+            if letter.isalpha() and sizes.get(letter, 1) == 1:
+                sizes[letter] = size
+    return sizes
+
+
+def shapes_of(arrays: Arrays) -> dict[str, Shape]:
+    return {name: tuple(array.shape) for name, array in arrays.items()}
+
+
+def missing_positions(op: Op, arrays: Arrays, axes: Axes) -> dict[str, int]:
+    """The names and lengths of the ranges to add to a call with dropout before it is split or stacked."""
+    if "seed" not in arrays:
+        return {}
+    sizes = extents(axes, shapes_of(arrays))
+    return {
+        name: sizes[letter]
+        for letter, name in POSITIONS.items()
+        if letter in sizes and op.takes(name) and name not in arrays
+    }

@@ -1,0 +1,20 @@
+"""Import errors that say what to install."""
+
+import importlib
+import importlib.util
+import re
+
+
+def require_framework(name: str, oldest: tuple[int, int]) -> None:
+    """Raises unless the framework and our compiled module are both there."""
+    advice = f"pip install '{name}>={oldest[0]}.{oldest[1]}'"
+    try:
+        version = importlib.import_module(name).__version__
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ModuleNotFoundError(f"twinattn.{name} needs {name}: {advice}", name=name) from None
+    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < oldest:
+        raise ImportError(f"twinattn.{name} needs a newer {name} than {version}: {advice}")
+    if importlib.util.find_spec("twinattn._native") is None:
+        raise ImportError("twinattn's kernels are not built: run `pip install .` in its source folder")
