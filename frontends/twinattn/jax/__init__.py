@@ -1,7 +1,19 @@
 """twinattn for JAX."""
 
+# ruff: noqa: E402
 from twinattn._requirements import require_framework as _require_framework
 
 _require_framework("jax", (0, 10))
 
-__all__: list[str] = []
+from twinattn.jax._attention import attention, attention_qkvpacked, attention_varlen
+from twinattn.jax._cache import append_to_cache, attention_with_cache
+from twinattn.jax._drop_in import dot_product_attention
+
+__all__ = [
+    "append_to_cache",
+    "attention",
+    "attention_qkvpacked",
+    "attention_varlen",
+    "attention_with_cache",
+    "dot_product_attention",
+]

@@ -1,7 +1,19 @@
 """twinattn for PyTorch."""
 
+# ruff: noqa: E402
 from twinattn._requirements import require_framework as _require_framework
 
 _require_framework("torch", (2, 11))
 
-__all__: list[str] = []
+from twinattn.torch._attention import attention, attention_qkvpacked, attention_varlen
+from twinattn.torch._cache import append_to_cache, attention_with_cache
+from twinattn.torch._drop_in import scaled_dot_product_attention
+
+__all__ = [
+    "append_to_cache",
+    "attention",
+    "attention_qkvpacked",
+    "attention_varlen",
+    "attention_with_cache",
+    "scaled_dot_product_attention",
+]

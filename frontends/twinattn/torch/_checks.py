@@ -17,6 +17,9 @@ def known(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+autocasting = torch._C._is_any_autocast_enabled
+
+
 def autocast(value: Any) -> Any:
     """Casts a floating tensor as autocast does for SDPA. Anything else is left to the checks."""
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == torch.float64:
@@ -25,6 +28,19 @@ def autocast(value: Any) -> Any:
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
         return value.to(torch.get_autocast_dtype(device))
     return value
+
+
+def autocast_bias(bias: Any) -> Any:
+    """The kernels add a float32 bias as it is, which is cheaper and more exact than casting it."""
+    return bias if isinstance(bias, Tensor) and bias.dtype == torch.float32 else autocast(bias)
+
+
+def autocast_to(value: Any, cache: Any) -> Any:
+    """A cache is never copied, so under autocast its type is the one to compute in."""
+    both_floating = all(
+        isinstance(tensor, Tensor) and tensor.is_floating_point() for tensor in (value, cache)
+    )
+    return value.to(cache.dtype) if both_floating and value.dtype != torch.float64 else value
 
 
 class TorchChecker(Checker):

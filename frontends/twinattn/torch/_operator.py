@@ -116,12 +116,14 @@ class Operator:
         native = {**tensors, **results}
         if not self.op.native_names:
             return native
-        axes, renamed = self.op.axes(tensors, numbers), {}
+        renamed = {}
         for name, parts in self.op.native_names.items():
-            if name in native:
-                tensor, axis = native.pop(name), axes[name].find(PARTS)
+            if name in native and len(parts) == 1:
+                renamed[parts[0]] = native.pop(name)
+            elif name in native:
+                tensor, axis = native.pop(name), self.op.axes(tensors, numbers)[name].index(PARTS)
                 for index, part in enumerate(parts):
-                    renamed[part] = tensor if axis < 0 else tensor.select(axis, index)
+                    renamed[part] = tensor.select(axis, index)
         return {**native, **renamed}
 
     def _launch(self, tensors: Tensors, numbers: Numbers) -> None:

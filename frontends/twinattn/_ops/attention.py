@@ -1,0 +1,128 @@
+"""The attention ops: their arguments, results and axes. kernels/attention/parse.h has the native side."""
+
+from dataclasses import replace
+
+from twinattn._ops.checks import accumulator_of, dtype_of
+from twinattn._ops.op import PARTS, Arrays, Axes, Numbers, Op, Results, Shape
+
+# A layout's code is its index.
+LAYOUTS = ("bshd", "sbhd", "bhsd")
+PACKED_LAYOUT = "shd"
+
+_PACKING = ("cu_seqlens_q", "cu_seqlens_k")
+_PER_SEQUENCE = {
+    **dict.fromkeys(("q_lengths", "kv_lengths", "q_offsets", "kv_starts", "batch_ids"), "b"),
+    **dict.fromkeys(("q_segments", "kv_segments", "page_table"), "b."),
+    **dict.fromkeys(("mask", "bias", "dbias"), "bh.."),
+    **dict.fromkeys(("alibi_slopes", "sinks", "dsinks"), "bh"),
+    **dict.fromkeys(_PACKING, "."),
+    "head_ids": "h",
+}
+_OPTIONS = (
+    *_PACKING,
+    *("q_lengths", "kv_lengths", "q_offsets", "q_segments", "kv_segments"),
+    *("mask", "bias", "alibi_slopes", "sinks", "seed", "batch_ids", "head_ids"),
+)
+SCORE_NUMBERS = {
+    "scale": float,
+    "causal": bool,
+    "window_left": int,
+    "window_right": int,
+    "softcap": float,
+    "backend": int,
+}
+_NUMBERS = {**SCORE_NUMBERS, "layout": int, "q_offset": int, "dropout": float, "deterministic": bool}
+
+
+def _layout_of(arrays: Arrays, numbers: Numbers) -> str:
+    return PACKED_LAYOUT if "cu_seqlens_q" in arrays else LAYOUTS[numbers.get("layout", 0)]
+
+
+def describe_rows(arrays: Arrays, numbers: Numbers, q_shape: Shape, value_size: int) -> Results:
+    """The results that have a row for each query."""
+    lead, layout = arrays["q" if "q" in arrays else "qkv"], _layout_of(arrays, numbers)
+    if len(q_shape) != len(layout):
+        raise ValueError(f"attention: q must have rank {len(layout)}, got shape {tuple(q_shape)}")
+    rows, real = tuple(q_shape[:-1]), accumulator_of(lead)
+    by_head = [rows[layout.index(letter)] for letter in "bhs" if letter in layout]
+    return {"out": ((*rows, value_size), dtype_of(lead)), "lse": (rows, real), "stats": ((*by_head, 2), real)}
+
+
+def _describe_forward(arrays: Arrays, numbers: Numbers) -> Results:
+    if "q" in arrays:
+        return describe_rows(arrays, numbers, arrays["q"].shape, arrays["v"].shape[-1])
+    shape, axis = arrays["qkv"].shape, numbers["axis"]
+    q_shape = (*shape[:axis], *shape[axis + 1 :])
+    return describe_rows(arrays, numbers, q_shape, q_shape[-1])
+
+
+def _describe_gradients(arrays: Arrays, numbers: Numbers) -> Results:
+    return {
+        "d" + name: (tuple(arrays[name].shape), dtype_of(arrays[name]))
+        for name in ("q", "k", "v", "qkv", "bias", "sinks")
+        if name in arrays
+    }
+
+
+def attention_axes(arrays: Arrays, numbers: Numbers) -> Axes:
+    rows = _layout_of(arrays, numbers).replace("s", ".").replace("d", ".")
+    axis = numbers.get("axis", 0)
+    axes = {
+        **_PER_SEQUENCE,
+        **dict.fromkeys(("q", "k", "v", "out", "dq", "dk", "dv", "dout"), rows),
+        **dict.fromkeys(("qkv", "dqkv"), rows[:axis] + PARTS + rows[axis:]),
+        **dict.fromkeys(("lse", "dlse"), rows[:-1]),
+        "stats": "bh.." if "b" in rows else "h..",
+        "seed": "b."[: arrays["seed"].ndim] if "seed" in arrays else "",
+    }
+    # Packed sequences share their token axis, so they cannot be split.
+    return axes if "b" in rows else {name: letters.replace("b", ".") for name, letters in axes.items()}
+
+
+BACKWARD = Op(
+    "attention_backward",
+    inputs=("q", "k", "v", "out", "stats", "dout"),
+    optional_inputs=(*_OPTIONS, "dlse"),
+    results=("dq", "dk", "dv", "dbias", "dsinks"),
+    numbers=_NUMBERS,
+    describe=_describe_gradients,
+    axes=attention_axes,
+    fills_arguments=True,
+)
+
+FORWARD = Op(
+    "attention_forward",
+    inputs=("q", "k", "v"),
+    optional_inputs=_OPTIONS,
+    results=("out", "lse", "stats"),
+    numbers=_NUMBERS,
+    describe=_describe_forward,
+    axes=attention_axes,
+    backward=BACKWARD,
+    frontend_numbers=("deterministic",),
+)
+
+# The same kernels, on slices of one array and of one gradient.
+_SLICES = {"qkv": ("q", "k", "v"), "dqkv": ("dq", "dk", "dv")}
+
+QKVPACKED_BACKWARD = replace(
+    BACKWARD,
+    name="attention_qkvpacked_backward",
+    inputs=("qkv", "out", "stats", "dout"),
+    results=("dqkv", "dbias", "dsinks"),
+    numbers={**_NUMBERS, "axis": int},
+    native=BACKWARD.name,
+    native_names=_SLICES,
+    frontend_numbers=("axis",),
+)
+
+QKVPACKED_FORWARD = replace(
+    FORWARD,
+    name="attention_qkvpacked_forward",
+    inputs=("qkv",),
+    numbers=QKVPACKED_BACKWARD.numbers,
+    backward=QKVPACKED_BACKWARD,
+    native=FORWARD.name,
+    native_names=_SLICES,
+    frontend_numbers=("deterministic", "axis"),
+)

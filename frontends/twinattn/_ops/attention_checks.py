@@ -1,0 +1,275 @@
+"""Checks the arguments of the attention functions, and gives them the names and forms of the native ops.
+
+The steps of one call fill the same two dicts, and leave out whatever was not given.
+"""
+
+from typing import Any, NamedTuple
+
+from twinattn._ops.attention import LAYOUTS, PACKED_LAYOUT
+from twinattn._ops.checks import (
+    FLOATS,
+    INTEGERS,
+    MAX_HEAD_SIZE,
+    MAX_TOKENS,
+    Checker,
+    accumulator_of,
+    dtype_of,
+)
+from twinattn._ops.op import Array, Arrays, Numbers
+
+Window = tuple[int | None, int | None]
+
+_FLOAT32_TINY = 1.1754943508222875e-38
+_LONGEST_WINDOW = 4 * MAX_TOKENS  # hides nothing
+_AXIS_NAMES = {"b": "B", "s": "S", "h": "H", "d": "D"}
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+
+
+def _spell(layout: str) -> str:
+    return f"({', '.join([_AXIS_NAMES[letter] for letter in layout])})"
+
+
+def check_rows(check: Checker, name: str, array: Array, layout: str) -> None:
+    """The rank and the limits of a q, k or v."""
+    check.rank(name, array, len(layout), "(T, H, D)" if layout == PACKED_LAYOUT else _spell(layout))
+    check.size(name, array, -1, "head size", 1, MAX_HEAD_SIZE)
+    for letter, meaning in (("b", "batch size"), ("s", "length"), ("h", "head count")):
+        if letter in layout:
+            check.size(name, array, layout.index(letter), meaning, 0, MAX_TOKENS)
+
+
+def check_same_rows(check: Checker, name: str, values: Array, keys_name: str, keys: Array) -> None:
+    if any(check.known(a != b) for a, b in zip(values.shape[:-1], keys.shape[:-1], strict=True)):
+        check.wrong_value(
+            f"{name} must match {keys_name} in all but its last axis, "
+            f"got shapes {tuple(values.shape)} and {tuple(keys.shape)}"
+        )
+
+
+def check_same_size(
+    check: Checker, meaning: str, name: str, array: Array, other_name: str, other: Array, axis: int
+) -> None:
+    if check.known(array.shape[axis] != other.shape[axis]):
+        check.wrong_value(
+            f"{name} must have {other_name}'s {meaning}, got shapes {tuple(array.shape)} and {tuple(other.shape)}"
+        )
+
+
+def check_groups(check: Checker, name: str, kv_heads: int, heads: int) -> None:
+    if check.known(kv_heads == 0) or check.known(heads == 0):
+        divides = not check.known(kv_heads != heads)
+    else:
+        divides = not check.known(heads % kv_heads != 0)
+    if not divides:
+        check.wrong_value(f"{name}'s head count must divide q's, got {kv_heads} and {heads}")
+
+
+def _qkv(check: Checker, q: Any, k: Any, v: Any, layout: str) -> Arrays:
+    q = check.array("q", q, FLOATS)
+    arrays = {"q": q, "k": check.like("k", k, "q", q), "v": check.like("v", v, "q", q)}
+    for name, array in arrays.items():
+        check_rows(check, name, array, layout)
+    k = arrays["k"]
+    if "b" in layout:
+        check_same_size(check, "batch size", "k", k, "q", q, layout.index("b"))
+    check_same_size(check, "head size", "k", k, "q", q, -1)
+    check_same_rows(check, "v", arrays["v"], "k", k)
+    check_groups(check, "k", k.shape[layout.index("h")], q.shape[layout.index("h")])
+    return arrays
+
+
+def add_scores(
+    check: Checker,
+    arrays: Arrays,
+    numbers: Numbers,
+    lead: Array,
+    sizes: Sizes,
+    *,
+    scale: Any = None,
+    causal: Any = False,
+    window: Any = None,
+    alibi_slopes: Any = None,
+    softcap: Any = None,
+    sinks: Any = None,
+    backend: Any = None,
+) -> None:
+    """The keywords of every attention function. The native side supplies the default scale."""
+    if scale is not None:
+        numbers["scale"] = check.real("scale", scale)
+    if check.flag("causal", causal):
+        numbers["causal"] = True
+    if window is not None:
+        if not isinstance(window, (tuple, list)):
+            check.wrong_type(f"window must be a pair (left, right), got {check.kind_of(window)}")
+        if len(window) != 2:
+            check.wrong_value(f"window must be a pair (left, right), got {len(window)} values")
+        for side, value in zip(("left", "right"), window, strict=True):
+            if value is not None:
+                width = check.integer(f"window's {side} side (None is unbounded)", value, 0)
+                if not check.known(width >= _LONGEST_WINDOW):
+                    numbers[f"window_{side}"] = width
+    if softcap is not None:
+        numbers["softcap"] = check.real("softcap", softcap, low=_FLOAT32_TINY, meaning="positive and finite")
+    if alibi_slopes is not None:
+        slopes = check.array("alibi_slopes", alibi_slopes, FLOATS)
+        if slopes.ndim == 2:
+            check.shape("alibi_slopes", slopes, (sizes.batch, sizes.heads), "(Hq,) or (B, Hq)")
+        else:
+            slopes = check.shape("alibi_slopes", slopes, (sizes.heads,), "(B, Hq) or (Hq,)")[None]
+        arrays["alibi_slopes"] = check.cast(slopes, accumulator_of(lead))
+    if sinks is not None:
+        sinks = check.shape("sinks", check.array("sinks", sinks, FLOATS), (sizes.heads,), "(Hq,)")
+        arrays["sinks"] = check.cast(sinks[None], accumulator_of(lead))
+    if backend is not None:
+        numbers["backend"] = check.backend(backend)
+
+
+def _add_training(
+    check: Checker,
+    arrays: Arrays,
+    numbers: Numbers,
+    lead: Array,
+    sizes: Sizes,
+    *,
+    q_offset: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+    deterministic: Any = False,
+    **keywords: Any,
+) -> None:
+    """The keywords that padded and packed batches share."""
+    add_scores(check, arrays, numbers, lead, sizes, **keywords)
+    check.q_offset(q_offset, sizes.batch, arrays, numbers)
+    if check.flag("deterministic", deterministic):
+        numbers["deterministic"] = True
+    rate = check.real("dropout", dropout, 0, 1, "between 0 and 1")
+    if rate > 0:
+        numbers["dropout"] = rate
+        arrays["seed"] = check.seed(seed)
+
+
+def _pairs(check: Checker, name: str, array: Array, sizes: Sizes) -> Array:
+    if array.ndim == 3:
+        check.wrong_value(
+            f"{name} of rank 3 is ambiguous: make it (B, 1, Sq, Sk) or (1, Hq, Sq, Sk), "
+            f"got shape {tuple(array.shape)}"
+        )
+    return check.broadcastable(name, array, tuple(sizes), "(B, Hq, Sq, Sk)")
+
+
+def _add_segments(check: Checker, arrays: Arrays, segment_ids: Any, sizes: Sizes) -> None:
+    if not isinstance(segment_ids, (tuple, list)):
+        if check.known(sizes.queries != sizes.keys):
+            check.wrong_value(
+                "segment_ids must be a pair for queries and keys when their lengths differ, "
+                f"got one array for {sizes.queries} queries and {sizes.keys} keys"
+            )
+        segment_ids = (segment_ids, segment_ids)
+    if len(segment_ids) != 2:
+        check.wrong_value(f"segment_ids must be an array or a pair of arrays, got {len(segment_ids)} values")
+    for name, ids, tokens, meaning in (
+        ("q_segments", segment_ids[0], sizes.queries, "(B, Sq)"),
+        ("kv_segments", segment_ids[1], sizes.keys, "(B, Sk)"),
+    ):
+        ids = check.array("segment_ids", ids, INTEGERS)
+        arrays[name] = check.shape("segment_ids", ids, (sizes.batch, tokens), meaning)
+
+
+def _add_padded(
+    check: Checker,
+    arrays: Arrays,
+    numbers: Numbers,
+    lead: Array,
+    sizes: Sizes,
+    *,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    segment_ids: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    **keywords: Any,
+) -> None:
+    if q_lengths is not None:
+        arrays["q_lengths"] = check.per_sequence("q_lengths", q_lengths, sizes.batch)
+    if kv_lengths is not None:
+        arrays["kv_lengths"] = check.per_sequence("kv_lengths", kv_lengths, sizes.batch)
+    if segment_ids is not None:
+        _add_segments(check, arrays, segment_ids, sizes)
+    if mask is not None:
+        arrays["mask"] = _pairs(check, "mask", check.mask(mask, "; pass an additive mask as bias"), sizes)
+    if bias is not None:
+        types = ("float32",) if dtype_of(lead) == "float32" else ("float32", dtype_of(lead))
+        arrays["bias"] = _pairs(check, "bias", check.array("bias", bias, types), sizes)
+    _add_training(check, arrays, numbers, lead, sizes, **keywords)
+
+
+def _sizes(q: Any, k: Any, layout: str) -> Sizes:
+    return Sizes(q[layout.index("b")], q[layout.index("h")], q[layout.index("s")], k[layout.index("s")])
+
+
+def prepare_attention(
+    check: Checker, q: Any, k: Any, v: Any, *, layout: Any = "bshd", **keywords: Any
+) -> tuple[Arrays, Numbers]:
+    """Takes `attention`'s keywords, except `return_lse`."""
+    code = check.choice("layout", layout, LAYOUTS)
+    arrays, numbers = _qkv(check, q, k, v, layout), {"layout": code}
+    sizes = _sizes(arrays["q"].shape, arrays["k"].shape, layout)
+    _add_padded(check, arrays, numbers, arrays["q"], sizes, **keywords)
+    return arrays, numbers
+
+
+def prepare_qkvpacked(
+    check: Checker, qkv: Any, *, axis: Any, layout: Any, **keywords: Any
+) -> tuple[Arrays, Numbers]:
+    code = check.choice("layout", layout, LAYOUTS)
+    qkv = check.rank("qkv", check.array("qkv", qkv, FLOATS), 5, f"{_spell(layout)} and an axis of 3")
+    axis = int(check.integer("axis", axis, -5, 4)) % 5
+    if check.known(qkv.shape[axis] != 3):
+        check.wrong_value(f"qkv must have size 3 on axis {axis}, got shape {tuple(qkv.shape)}")
+    check.size("qkv", qkv, 3 if axis == 4 else 4, "head size", 1, MAX_HEAD_SIZE)
+    shape = (*qkv.shape[:axis], *qkv.shape[axis + 1 :])
+    tokens = layout.index("s")
+    check.size("qkv", qkv, tokens + (tokens >= axis), "length", 0, MAX_TOKENS)
+    arrays, numbers = {"qkv": qkv}, {"layout": code, "axis": axis}
+    _add_padded(check, arrays, numbers, qkv, _sizes(shape, shape, layout), **keywords)
+    return arrays, numbers
+
+
+def prepare_varlen(
+    check: Checker,
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: Any,
+    max_seqlen_k: Any,
+    **keywords: Any,
+) -> tuple[Arrays, Numbers]:
+    arrays = _qkv(check, q, k, v, PACKED_LAYOUT)
+    q, cu_q = arrays["q"], check.boundaries("cu_seqlens_q", cu_seqlens_q)
+    cu_k = check.shape("cu_seqlens_k", check.boundaries("cu_seqlens_k", cu_seqlens_k), cu_q.shape, "(B + 1,)")
+    arrays.update(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
+    # The kernels find the longest sequence on the device, so the hints go no further.
+    for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        if hint is not None and not check.is_array(hint):
+            check.integer(name, hint, 0)
+    numbers: Numbers = {}
+    sizes = Sizes(cu_q.shape[0] - 1, q.shape[1], q.shape[0], arrays["k"].shape[0])
+    _add_training(check, arrays, numbers, q, sizes, **keywords)
+    return arrays, numbers
+
+
+def wanted_results(check: Checker, return_lse: Any) -> tuple[str, ...]:
+    return ("out", "lse") if check.flag("return_lse", return_lse) else ("out",)
+
+
+def returned(results: Arrays) -> Any:
+    return (results["out"], results["lse"]) if "lse" in results else results["out"]

@@ -1,0 +1,178 @@
+"""Fused attention on padded batches, packed sequences and packed projections."""
+
+from typing import Any
+
+from jax import Array
+
+from twinattn._ops.attention import FORWARD, QKVPACKED_FORWARD
+from twinattn._ops.attention_checks import (
+    Window,
+    prepare_attention,
+    prepare_qkvpacked,
+    prepare_varlen,
+    returned,
+    wanted_results,
+)
+from twinattn.jax._checks import JaxChecker
+from twinattn.jax._operator import Operator
+
+_FORWARD = Operator(FORWARD)
+_QKVPACKED = Operator(QKVPACKED_FORWARD)
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    segment_ids: Array | tuple[Array, Array] | None = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Returns softmax(scale * q k^T) v, or `(out, lse)` with `return_lse`.
+
+    In the default layout `q` is (B, Sq, Hq, D), `k` is (B, Sk, Hkv, D) and `v` is (B, Sk, Hkv, Dv), where Hkv
+    divides Hq. Query i stands at position i + `q_offset`, by default i + Sk - Sq. All the ways of hiding keys
+    combine, True in `mask` keeps, and a row that sees no key gives 0. docs/api.md describes each keyword.
+    """
+    check = JaxChecker("attention")
+    arrays, numbers = prepare_attention(
+        check,
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=causal,
+        window=window,
+        q_offset=q_offset,
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        segment_ids=segment_ids,
+        mask=mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+        layout=layout,
+        deterministic=deterministic,
+        backend=backend,
+    )
+    return returned(_FORWARD(arrays, numbers, wanted_results(check, return_lse)))
+
+
+def attention_varlen(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Array | None = None,
+    alibi_slopes: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`attention` on sequences packed end to end: `q` is (Tq, Hq, D) and each `cu_seqlens` is (B + 1,).
+
+    Tokens past the last boundary are padding. The `max_seqlen` hints never change the result.
+    """
+    check = JaxChecker("attention_varlen")
+    arrays, numbers = prepare_varlen(
+        check,
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        scale=scale,
+        causal=causal,
+        window=window,
+        q_offset=q_offset,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+        deterministic=deterministic,
+        backend=backend,
+    )
+    return returned(_FORWARD(arrays, numbers, wanted_results(check, return_lse)))
+
+
+def attention_qkvpacked(
+    qkv: Array,
+    *,
+    axis: int = -3,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    segment_ids: Array | tuple[Array, Array] | None = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`attention` on q, k and v stacked along `axis`. The backward pass fills one gradient buffer."""
+    check = JaxChecker("attention_qkvpacked")
+    arrays, numbers = prepare_qkvpacked(
+        check,
+        qkv,
+        axis=axis,
+        scale=scale,
+        causal=causal,
+        window=window,
+        q_offset=q_offset,
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        segment_ids=segment_ids,
+        mask=mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+        layout=layout,
+        deterministic=deterministic,
+        backend=backend,
+    )
+    return returned(_QKVPACKED(arrays, numbers, wanted_results(check, return_lse)))

@@ -1,0 +1,82 @@
+"""Inference with a KV cache."""
+
+from typing import Any
+
+from torch import Tensor
+
+from twinattn._ops.attention_checks import Window, returned, wanted_results
+from twinattn._ops.cache import APPEND, CACHED_ATTENTION, prepare_append, prepare_cached_attention
+from twinattn.torch._checks import TorchChecker, autocast_to, autocasting
+from twinattn.torch._operator import Operator
+
+_APPEND = Operator(APPEND)
+_ATTENTION = Operator(CACHED_ATTENTION)
+
+
+def append_to_cache(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    *,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Writes sequence b's new tokens from position `starts[b]`, or skips it if that is negative.
+
+    A cache is (B, capacity, Hkv, D), or (pages, page size, Hkv, D) with a (B, pages per sequence)
+    `page_table`. `k` and `v` are (B, S, Hkv, D), or (T, Hkv, D) with `cu_seqlens`.
+    The caches are written in place, and returned.
+    """
+    if autocasting():
+        k, v = autocast_to(k, k_cache), autocast_to(v, v_cache)
+    check = TorchChecker("append_to_cache")
+    arrays = prepare_append(check, k_cache, v_cache, k, v, starts, page_table, cu_seqlens)
+    _APPEND(arrays, {})
+    return k_cache, v_cache
+
+
+def attention_with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    kv_lengths: Tensor,
+    *,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window: Window | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Attends from each sequence's last tokens to its first `kv_lengths[b]` cached ones, which include them.
+
+    `q` is (B, Sq, Hq, D), or (T, Hq, D) with `cu_seqlens_q`. `kv_starts` hides left padding. Has no gradient.
+    """
+    if autocasting():
+        q = autocast_to(q, k_cache)
+    check = TorchChecker("attention_with_cache")
+    arrays, numbers = prepare_cached_attention(
+        check,
+        q,
+        k_cache,
+        v_cache,
+        kv_lengths,
+        page_table=page_table,
+        cu_seqlens_q=cu_seqlens_q,
+        kv_starts=kv_starts,
+        scale=scale,
+        causal=causal,
+        window=window,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        backend=backend,
+    )
+    return returned(_ATTENTION(arrays, numbers, wanted_results(check, return_lse)))
