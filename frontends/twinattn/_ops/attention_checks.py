@@ -57,7 +57,8 @@ def check_same_size(
 ) -> None:
     if check.known(array.shape[axis] != other.shape[axis]):
         check.wrong_value(
-            f"{name} must have {other_name}'s {meaning}, got shapes {tuple(array.shape)} and {tuple(other.shape)}"
+            f"{name} must have {other_name}'s {meaning}, "
+            f"got shapes {tuple(array.shape)} and {tuple(other.shape)}"
         )
 
 
