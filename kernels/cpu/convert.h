@@ -79,6 +79,24 @@ TWINATTN_INLINE Shorts narrow(Vec<float> value, Half) {
 #endif
 }
 
+template <int Lanes, class Lane, class Element>
+TWINATTN_INLINE Vec<Lane, Lanes> gather(const Element* source, int64_t stride, int64_t count) {
+#ifdef __AVX512F__
+  using V = Vec<Lane, Lanes>;
+  if (stride == 1) {
+    const uint64_t bytes = count > 0 ? (uint64_t{1} << count * sizeof(Lane)) - 1 : 0;
+    if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi8(bytes, source));
+    if constexpr (sizeof(V) == 32) return V(_mm256_maskz_loadu_epi8(__mmask32(bytes), source));
+  }
+#endif
+  Lane staged[Lanes] = {};
+  for (int64_t lane = 0; lane < count; ++lane) {
+    staged[lane] = Lane(source[lane * stride]);
+    asm("");  // Keeps this rare loop from being unrolled and vectorised at every call site.
+  }
+  return load<Lane, Lanes>(staged);
+}
+
 }  // namespace detail
 
 // One vector's worth of contiguous elements.
@@ -101,13 +119,22 @@ TWINATTN_INLINE void store_rounded(Element* target, Vec<Accumulator<Element>> va
 }
 
 // The first `count` lanes, or all if there are fewer, at any stride. The other lanes are 0.
+template <int Lanes, class Lane, class Element>
+TWINATTN_INLINE Vec<Lane, Lanes> load_partial(const Element* source, int64_t stride, int64_t count) {
+  static_assert(sizeof(Lane) == sizeof(Element));
+  if (__builtin_expect(stride == 1 && count >= Lanes, 1)) {
+    return load<Lane, Lanes>(reinterpret_cast<const Lane*>(source));
+  }
+  return detail::gather<Lanes, Lane>(source, stride, lesser<int64_t>(count, Lanes));
+}
+
 template <class Element>
 TWINATTN_INLINE Vec<Accumulator<Element>> load_widened(const Element* source, int64_t stride, int64_t count) {
-  constexpr int kCount = kLanes<Accumulator<Element>>;
-  if (__builtin_expect(stride == 1 && count >= kCount, 1)) return load_widened(source);
-  Element staged[kCount] = {};
-  for (int lane = 0; lane < kCount && lane < count; ++lane) staged[lane] = source[lane * stride];
-  return load_widened(staged);
+  if constexpr (sizeof(Element) == 2) {
+    return detail::widen(load_partial<kLanes<float>, uint16_t>(source, stride, count), Element{});
+  } else {
+    return load_partial<kLanes<Element>, Element>(source, stride, count);
+  }
 }
 
 template <class Element>
@@ -117,7 +144,10 @@ TWINATTN_INLINE void store_rounded(Element* target, int64_t stride, int64_t coun
   if (__builtin_expect(stride == 1 && count >= kCount, 1)) return store_rounded(target, value);
   Element staged[kCount];
   store_rounded(staged, value);
-  for (int lane = 0; lane < kCount && lane < count; ++lane) target[lane * stride] = staged[lane];
+  for (int lane = 0; lane < kCount && lane < count; ++lane) {
+    target[lane * stride] = staged[lane];
+    asm("");  // As in gather.
+  }
 }
 
 }  // namespace TWINATTN_ISA

@@ -1,0 +1,40 @@
+#include "kernels/attention/backends.h"
+#include "kernels/attention/cpu/passes.h"
+
+namespace twinattn::attention::cpu {
+namespace {
+
+// A thread earns its waking only with this many multiply-adds to do.
+constexpr double kWorkPerThread = 1 << 19;
+
+template <class Pass>
+void run(const Params& p, Context& context, Pass pass) {
+  // Few queries cost about as much as a vector of them, since reading the keys then dominates.
+  const double rows = greater(double(p.q_tokens) * p.group, 16.0) * p.kv_heads;
+  const double keys = greater(p.kv_tokens, 16) * double(p.cu_seqlens_q ? 1 : p.batch);
+  const double work = rows * keys * (p.head_size + p.value_size);
+  Context limited = context;
+  limited.threads = int(clamp<double>(work / kWorkPerThread, 1, context.threads));
+  with_isa([&](auto isa) { pass(isa, limited); });
+  context.scratch_used = limited.scratch_used;
+}
+
+}  // namespace
+
+void forward(const Params& p, Context& context) {
+  run(p, context, [&](auto isa, Context& limited) { forward_pass<isa()>(p, 1, limited); });
+}
+
+void backward(const Params& p, const Gradients& g, Context& context) {
+  run(p, context, [&](auto isa, Context& limited) { backward_pass<isa()>(p, g, limited); });
+}
+
+void cached(const Params& p, Context& context) {
+  run(p, context, [&](auto isa, Context& limited) {
+    const int decoded = most_decoded_queries(p);
+    decode_pass<isa()>(p, limited);
+    if (p.q_tokens > decoded || p.cu_seqlens_q) forward_pass<isa()>(p, decoded + 1, limited);
+  });
+}
+
+}  // namespace twinattn::attention::cpu

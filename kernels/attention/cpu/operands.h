@@ -1,0 +1,212 @@
+#pragma once
+
+#include "kernels/attention/cpu/matmul.h"
+#include "kernels/attention/mask.h"
+
+// Copies rows between the caller's tensors and a worker's dense tiles. Types, strides and pages end here.
+namespace twinattn::attention::cpu {
+inline namespace TWINATTN_ISA {
+
+// Queries, and keys, in a tile. One bit a key fits a word.
+constexpr int kTile = 64;
+
+// Room for `size` features in whole vectors of any instruction set. An odd number of cache lines spreads a
+// column over all the cache's sets.
+TWINATTN_INLINE int padded(int size) { return round_up(size, 16) | 16; }
+
+// A tile with one row a token.
+template <class T>
+Matrix<T> allocate_rows(Context& arena, int size, int64_t rows = kTile) {
+  return {arena.scratch<T>(rows * padded(size)), padded(size)};
+}
+
+// A tile with one lane a token.
+template <class T>
+Matrix<T> allocate_columns(Context& arena, int size) {
+  return {arena.scratch<T>(round_up(size, 16) * kTile), kTile};
+}
+
+template <class T>
+void clear(T* data, int64_t count) {
+  __builtin_memset(data, 0, count * sizeof(T));
+}
+
+// Rows of a tensor. An absent one reads as zeros and is not written.
+struct RowList {
+  DType dtype;
+  int size;
+  int64_t stride;
+  int count;
+  void* rows[kTile];
+
+  RowList(DType dtype, int size, int64_t stride, int count)
+      : dtype(dtype), size(size), stride(stride), count(count) {}
+  template <class Element>
+  TWINATTN_INLINE Element* at(int index) const {
+    return index < count ? static_cast<Element*>(rows[index]) : nullptr;
+  }
+};
+
+TWINATTN_INLINE void* element_at(void* data, DType dtype, int64_t offset) {
+  return static_cast<char*>(data) + offset * size_of(dtype);
+}
+
+// The keys from `first` on, of which only those in `present` are there. Their count is even.
+inline RowList key_rows(const Params& p, const Sequence& s, int b, int kv_head, const Rows& tensor,
+                        DType dtype, int size, int first, Range present) {
+  const int begin = greater(present.begin, first) - first, end = lesser(present.end - first, kTile);
+  RowList list(dtype, size, tensor.feature_stride, round_up(end, 2));
+  for (int index = 0; index < begin; ++index) list.rows[index] = nullptr;
+  list.rows[list.count - 1] = nullptr;
+  for (int index = begin; index < end;) {
+    const Slot slot = slot_of(p, b, first + index);
+    const int stop = p.page_table ? lesser(end, index + p.page_size - slot.token) : end;
+    int64_t offset = tensor.offset(slot.page, s.k_start + slot.token, kv_head);
+    for (; index < stop; ++index, offset += tensor.token_stride) {
+      list.rows[index] = element_at(tensor.data, dtype, offset);
+    }
+  }
+  return list;
+}
+
+// Calls run(Element{}) for the types that Math can meet. A float32 bias goes with every type.
+template <class Math, class Run>
+TWINATTN_INLINE void with_element_of(DType dtype, Run run) {
+  if constexpr (Math::kDepth == 2) {
+    run(BFloat{});
+  } else if constexpr (std::is_same_v<typename Math::Real, double>) {
+    dtype == DType::float32 ? run(float{}) : run(double{});
+  } else {
+    dtype == DType::float32 ? run(float{}) : dtype == DType::float16 ? run(Half{}) : run(BFloat{});
+  }
+}
+
+// One vector of Words from feature `first` on, with zeros past `size`.
+template <class Math, class Element>
+TWINATTN_INLINE Vec<typename Math::Word> load_words(const Element* row, int64_t stride, int size, int first) {
+  using Word = typename Math::Word;
+  if (!row) return Vec<Word>{};
+  row += first * stride;
+  if constexpr (Math::kDepth == 2) {
+    return Vec<Word>(load_partial<kLanes<Element>, uint16_t>(row, stride, size - first));
+  } else if constexpr (sizeof(Word) == sizeof(Accumulator<Element>)) {
+    return load_widened(row, stride, size - first);
+  } else {
+    return __builtin_convertvector((load_partial<kLanes<Word>, Element>(row, stride, size - first)),
+                                   Vec<Word>);
+  }
+}
+
+// tile[row][feature], for sums over the features.
+template <class Math>
+__attribute__((noinline)) void load_rows(const RowList& list, Matrix<typename Math::Word> tile) {
+  constexpr int kStep = kLanes<typename Math::Word> * Math::kDepth;
+  with_element_of<Math>(list.dtype, [&list, tile, size = list.size, stride = list.stride](auto element) {
+    for (int index = 0; index < list.count; ++index) {
+      const auto* row = list.at<decltype(element)>(index);
+      auto* words = tile.row(index);
+      for (int first = 0; first < size; first += kStep, words += kStep / Math::kDepth) {
+        store(words, load_words<Math>(row, stride, size, first));
+      }
+    }
+  });
+}
+
+// tile[row][feature], for sums over the rows.
+template <class Math>
+__attribute__((noinline)) void load_stacked(const RowList& list, Matrix<typename Math::Word> tile) {
+  if constexpr (Math::kDepth == 1) {
+    load_rows<Math>(list, tile);
+  } else {
+    const int size = list.size;
+    const int64_t stride = list.stride;
+    for (int index = 0; index < list.count; index += 2) {
+      const BFloat *even = list.at<BFloat>(index), *odd = list.at<BFloat>(index + 1);
+      for (int first = 0; first < size; first += kLanes<float>) {
+        const auto low = Vec<uint32_t>(load_words<PlainMath<float>>(even, stride, size, first));
+        const auto high = Vec<uint32_t>(load_words<PlainMath<float>>(odd, stride, size, first));
+        store(tile.row(index / 2) + first, low >> 16 | high);
+      }
+    }
+  }
+}
+
+// tile[feature][row], for sums over the features.
+template <class Math>
+__attribute__((noinline)) void load_columns(const RowList& list, Matrix<typename Math::Word> tile) {
+  using Word = typename Math::Word;
+  constexpr int kWidth = kLanes<Word>;
+  const int words = ceil_div(list.size, Math::kDepth);
+  for (int lane = 0; lane < list.count; lane += kWidth) {
+    // Fetching whole rows first keeps the reads sequential.
+    Word staged[kWidth][kMaxHeadSize] __attribute__((aligned(64)));
+    RowList part(list.dtype, list.size, list.stride, kWidth);
+    for (int index = 0; index < kWidth; ++index) part.rows[index] = list.at<void>(lane + index);
+    load_rows<Math>(part, {staged[0], kMaxHeadSize});
+    for (int first = 0; first < words; first += kWidth) {
+      Vec<Word> square[kWidth];
+#pragma GCC unroll 16
+      for (int index = 0; index < kWidth; ++index) square[index] = load(staged[index] + first);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int index = 0; index < kWidth; ++index) store(tile.row(first + index) + lane, square[index]);
+    }
+  }
+}
+
+// Rounds tile[row][feature] into the rows.
+template <class T>
+__attribute__((noinline)) void store_rows(const RowList& list, Matrix<T> tile) {
+  with_element_of<PlainMath<T>>(
+      list.dtype, [&list, tile, size = list.size, stride = list.stride](auto element) {
+        using Element = decltype(element);
+        for (int index = 0; index < list.count; ++index) {
+          Element* row = list.at<Element>(index);
+          if (!row) continue;
+          const T* values = tile.row(index);
+          if constexpr (std::is_same_v<Accumulator<Element>, T>) {
+            for (int first = 0; first < size; first += kLanes<T>) {
+              store_rounded(row + first * stride, stride, size - first, load(values + first));
+            }
+          } else {
+            for (int feature = 0; feature < size; ++feature) row[feature * stride] = Element(values[feature]);
+          }
+        }
+      });
+}
+
+// Rounds tile[feature][row] into the rows, each times its scale if there are any.
+template <class T>
+__attribute__((noinline)) void store_columns(const RowList& list, Matrix<T> tile, const T* scales = nullptr) {
+  constexpr int kWidth = kLanes<T>;
+  for (int lane = 0; lane < list.count; lane += kWidth) {
+    T staged[kWidth][kMaxHeadSize] __attribute__((aligned(64)));
+    const Vec<T> scale = scales ? load(scales + lane) : splat(T(1));
+    for (int first = 0; first < list.size; first += kWidth) {
+      Vec<T> square[kWidth];
+#pragma GCC unroll 16
+      for (int index = 0; index < kWidth; ++index)
+        square[index] = load(tile.row(first + index) + lane) * scale;
+      transpose(square);
+#pragma GCC unroll 16
+      for (int index = 0; index < kWidth; ++index) store(staged[index] + first, square[index]);
+    }
+    RowList part(list.dtype, list.size, list.stride, kWidth);
+    for (int index = 0; index < kWidth; ++index) part.rows[index] = list.at<void>(lane + index);
+    store_rows<T>(part, {staged[0], kMaxHeadSize});
+  }
+}
+
+// Zeroes every head of one token.
+inline void clear_token(const Rows& tensor, DType dtype, int b, int token, int heads, int size) {
+  for (int h = 0; h < heads; ++h) {
+    void* row = element_at(tensor.data, dtype, tensor.offset(b, token, h));
+    const int run = tensor.feature_stride == 1 ? size : 1;
+    for (int feature = 0; feature < size; feature += run) {
+      __builtin_memset(element_at(row, dtype, feature * tensor.feature_stride), 0, run * size_of(dtype));
+    }
+  }
+}
+
+}  // namespace TWINATTN_ISA
+}  // namespace twinattn::attention::cpu
