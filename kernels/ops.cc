@@ -5,6 +5,7 @@
 #include "kernels/core/error.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/layout/ops.h"
+#include "kernels/softmax/ops.h"
 
 namespace twinattn {
 namespace {
@@ -19,6 +20,8 @@ constexpr Op kOps[] = {
     {"attention_backward", attention::backward_op},
     {"attention_with_cache", attention::cached_op},
     {"append_to_cache", cache::append_op},
+    {"softmax_forward", softmax::forward_op},
+    {"softmax_backward", softmax::backward_op},
     {"thd_to_bshd", layout::thd_to_bshd_op},
     {"bshd_to_thd", layout::bshd_to_thd_op},
 };

@@ -8,6 +8,8 @@ _require_framework("jax", (0, 10))
 from twinattn.jax._attention import attention, attention_qkvpacked, attention_varlen
 from twinattn.jax._cache import append_to_cache, attention_with_cache
 from twinattn.jax._drop_in import dot_product_attention
+from twinattn.jax._layout import bshd_to_thd, thd_to_bshd
+from twinattn.jax._softmax import softmax
 
 __all__ = [
     "append_to_cache",
@@ -15,5 +17,8 @@ __all__ = [
     "attention_qkvpacked",
     "attention_varlen",
     "attention_with_cache",
+    "bshd_to_thd",
     "dot_product_attention",
+    "softmax",
+    "thd_to_bshd",
 ]

@@ -8,6 +8,8 @@ _require_framework("torch", (2, 11))
 from twinattn.torch._attention import attention, attention_qkvpacked, attention_varlen
 from twinattn.torch._cache import append_to_cache, attention_with_cache
 from twinattn.torch._drop_in import scaled_dot_product_attention
+from twinattn.torch._layout import bshd_to_thd, thd_to_bshd
+from twinattn.torch._softmax import softmax
 
 __all__ = [
     "append_to_cache",
@@ -15,5 +17,8 @@ __all__ = [
     "attention_qkvpacked",
     "attention_varlen",
     "attention_with_cache",
+    "bshd_to_thd",
     "scaled_dot_product_attention",
+    "softmax",
+    "thd_to_bshd",
 ]

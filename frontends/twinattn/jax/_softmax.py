@@ -1,0 +1,29 @@
+"""Scaled, masked and causal softmax in one kernel."""
+
+from jax import Array
+
+from twinattn._ops.softmax import FORWARD, run_softmax
+from twinattn.jax._checks import JaxChecker
+from twinattn.jax._operator import Operator
+
+_FORWARD = Operator(FORWARD)
+
+
+def softmax(
+    x: Array,
+    *,
+    scale: float = 1.0,
+    mask: Array | None = None,
+    causal: bool = False,
+    q_offset: int | Array | None = None,
+    backend: str | None = None,
+) -> Array:
+    """Returns softmax(scale * x) over the last axis, in x's type. A row that is wholly hidden gives zeros.
+
+    True in `mask` keeps. `causal` takes the last two axes as (Sq, Sk) and keeps j <= i + `q_offset`, which is
+    an int or has one value for each index of the first axis, and is Sk - Sq by default.
+    """
+    check = JaxChecker("softmax")
+    return run_softmax(
+        check, _FORWARD, x, scale=scale, mask=mask, causal=causal, q_offset=q_offset, backend=backend
+    )

@@ -1,0 +1,29 @@
+"""Scaled, masked and causal softmax in one kernel."""
+
+from torch import Tensor
+
+from twinattn._ops.softmax import FORWARD, run_softmax
+from twinattn.torch._checks import TorchChecker
+from twinattn.torch._operator import Operator
+
+_FORWARD = Operator(FORWARD)
+
+
+def softmax(
+    x: Tensor,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    q_offset: int | Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Returns softmax(scale * x) over the last axis, in x's type. A row that is wholly hidden gives zeros.
+
+    True in `mask` keeps. `causal` takes the last two axes as (Sq, Sk) and keeps j <= i + `q_offset`, which is
+    an int or has one value for each index of the first axis, and is Sk - Sq by default.
+    """
+    check = TorchChecker("softmax")
+    return run_softmax(
+        check, _FORWARD, x, scale=scale, mask=mask, causal=causal, q_offset=q_offset, backend=backend
+    )
