@@ -107,6 +107,10 @@ FEATURES = {
 EVERYTHING = "offsets+window_left+q_lengths+kv_lengths+segments+mask+bias_float32+alibi+softcap+sinks+dropout"
 
 
+# One (D, Dv) for each size of GPU kernel.
+BUCKETS = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
+
+
 def draw_features(rng, shape, dtype, features):
     """`features` joins names from FEATURES with "+"."""
     options = {}
@@ -131,3 +135,14 @@ def make(shape, dtype, features="plain", seed=0):
 
 def without(case, *names):
     return {name: value for name, value in case.items() if name not in names}
+
+
+def replaced(array, index, value):
+    changed = array.copy()
+    changed[index] = value
+    return changed
+
+
+def within(lengths, tokens):
+    """The (B, tokens) mask of the positions before each length."""
+    return np.arange(tokens) < np.asarray(lengths).reshape(-1, 1)

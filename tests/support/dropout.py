@@ -26,3 +26,13 @@ def kept(seed, rate, shape):
         return _mix32(_mix32(counter.astype(np.uint32) + low) ^ high) | 1
 
     return factor(2 * i) * factor(2 * j + 1) >= min(round(rate * 2**32), 2**32 - 1)
+
+
+def observed_weights(target, shape, **options):
+    """The (B, H, Sq, Sk) weights that a target applies to equal scores, read through an identity V."""
+    batch, heads, queries, keys = shape
+    q, k = (
+        np.zeros((batch, tokens, count, 8), target.dtype) for tokens, count in ((queries, heads), (keys, 1))
+    )
+    v = np.tile(np.eye(keys, dtype=target.dtype)[:, None], (batch, 1, 1, 1))
+    return target.run({"q": q, "k": k, "v": v} | options)["out"].swapaxes(1, 2)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from tests.support import cases
 from tests.support.accuracy import assert_accurate, expect_attention
-from tests.support.cases import without
+from tests.support.cases import Shape, without
 from tests.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.support.frontends import Frontend
 
@@ -61,6 +62,13 @@ class Target:
     def on_gpu(self):
         return self.backend != "cpu"
 
+    def shape(self, **sizes):
+        """Several ragged tiles on each axis of this backend's kernels, unless `sizes` says otherwise."""
+        return (Shape(2, 275, 421, 4, 2, 64) if self.on_gpu else Shape())._replace(**sizes)
+
+    def case(self, features="plain", **sizes):
+        return cases.make(self.shape(**sizes), self.dtype, features)
+
     def run(self, case, function="attention", wrt=None):
         """Returns "out", "lse" and, if the case has a cotangent, "d" + name for each name in `wrt`."""
         cotangents = case.get("dout"), case.get("dlse")
@@ -71,6 +79,9 @@ class Target:
         with served_by(self.backend):
             results, gradients = self.frontend.vjp(function, arguments, cotangents, wrt)
         return dict(zip(("out", "lse"), results, strict=False)) | {f"d{n}": g for n, g in gradients.items()}
+
+    def run_cached(self, case):
+        return self.run(case, "attention_with_cache")
 
     def check(self, case, *, wide_scores=False, context="", **changes):
         """Holds `attention` to the accuracy rule. `changes` replace arguments for the kernel alone."""
@@ -102,6 +113,7 @@ TORCH_KERNELS = [
 ]
 # JAX runs the same kernels and compiles every call, so most tests give it one type on each backend.
 JAX_SAMPLE = [("jax", "cpu", FLOAT32), ("jax", "hopper", BFLOAT16), ("jax", "portable", BFLOAT16)]
+CPU_AND_16_BIT = [("torch", "cpu", FLOAT32), *select("torch", ["hopper", "portable"], [BFLOAT16])]
 USUAL = TORCH + JAX_SAMPLE
 BRIEF = TORCH_KERNELS + JAX_SAMPLE
 

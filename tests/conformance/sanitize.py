@@ -1,0 +1,111 @@
+"""Runs every family of GPU kernel once, on ragged shapes and bad indices, for a memory checker to watch:
+
+    compute-sanitizer --error-exitcode 1 python -m tests.conformance.sanitize [BACKEND ...]
+
+The conformance suite judges the values. This exits with 1 if a call raises.
+"""
+
+import os
+import sys
+
+# One allocation for each tensor, so that a stray access cannot land inside PyTorch's pool.
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+os.environ.pop("TWINATTN_CHECK", None)
+
+import numpy as np
+
+from tests.support import cases, frontends
+from tests.support.cases import BUCKETS, EVERYTHING, Shape, integers, replaced
+from tests.support.dtypes import BFLOAT16, FLOAT32
+from tests.support.packed import cache_case, varlen_case
+from tests.support.targets import TYPES_SERVED, Target, device_of, why_unavailable
+
+SHAPE = Shape(2, 139, 205, 2, 1, 64)
+
+
+def attention_calls(target):
+    """Yields (function, label, case)."""
+    dtype = target.dtype
+    for head_size, value_size in [*BUCKETS, (59, 33)]:
+        shape = SHAPE._replace(head_size=head_size, value_size=value_size)
+        for features in ("plain", "causal+deterministic", EVERYTHING):
+            yield "attention", f"{shape} {features}", cases.make(shape, dtype, features)
+        for page_size, queries in ((None, 1), (3, 70), (16, 2)):
+            case, _ = cache_case(
+                shape._replace(queries=queries), dtype, [131, 0], "sinks", page_size=page_size
+            )
+            yield "attention_with_cache", f"{shape} pages of {page_size}", case
+
+    packed, _ = varlen_case(SHAPE, dtype, [131, 0, 7], [70, 9, 133], "causal+dropout+sinks", spare=3)
+    yield "attention_varlen", "uneven", packed
+    yield "attention", "summed bias", cases.make(SHAPE, dtype, "bias_of_keys+deterministic")
+    split, _ = cache_case(SHAPE._replace(queries=1), dtype, [5001, 9], "softcap", page_size=16)
+    yield "attention_with_cache", "split", split
+    mixed, _ = cache_case(SHAPE, dtype, [300, 9, 0], page_size=16, q_lengths=[131, 1, 0], kv_starts=[5, 0, 0])
+    yield "attention_with_cache", "prefill and decode", mixed
+    if target.on_gpu:
+        yield "attention", "bad length", cases.make(SHAPE, dtype) | {"kv_lengths": integers([10**6, -1])}
+        yield "attention_varlen", "bad boundary", packed | {"cu_seqlens_q": integers([0, 10**6, -4, 138])}
+        yield (
+            "attention_with_cache",
+            "bad page",
+            split | {"page_table": replaced(split["page_table"], (0, 5), -1)},
+        )
+
+
+def other_calls(target):
+    """Yields (function, label, arguments, the argument to differentiate)."""
+    dtype, cu_seqlens = target.dtype, integers([0, 3, 3, 8])
+    for size in (59, 64):
+        cache, new = np.ones((5, 3, 2, size), dtype), np.ones((3, 4, 2, size), dtype)
+        table = integers([[0, 1], [2, 3], [4, 10**6]])
+        arguments = {"k_cache": cache, "v_cache": cache, "k": new, "v": new, "page_table": table}
+        starts = integers([2, 3, 0] if target.on_gpu else [2, 0, -1])
+        yield "append_to_cache", size, arguments | {"starts": starts}, ()
+        yield (
+            "thd_to_bshd",
+            size,
+            {"x": np.ones((9, 2, size), dtype), "cu_seqlens": cu_seqlens, "max_seqlen": 5},
+            "x",
+        )
+    for length in (7, 128, 1000, 4099, 32768, 131075, 600_001):
+        x = np.ones((3, length), dtype)
+        yield "softmax", length, {"x": x}, "x"
+        yield "softmax", f"{length} masked", {"x": x, "mask": x > 0, "causal": True}, "x"
+
+
+def attempt(label, call, *arguments):
+    try:
+        call(*arguments)
+    except Exception as error:
+        print(f"FAILED {label}: {error!r:.300}", flush=True)
+        return False
+    return True
+
+
+def differentiate(frontend, function, arguments, wrt):
+    results, _ = frontend.vjp(function, arguments)
+    if wrt:
+        frontend.vjp(function, arguments, results, wrt)
+
+
+def main(backends):
+    outcomes = []
+    for backend in backends:
+        if reason := why_unavailable(backend):
+            sys.exit(reason)
+        for dtype in (dtype for dtype in (BFLOAT16, FLOAT32) if dtype in TYPES_SERVED[backend]):
+            target = Target(frontends.load("torch", device_of(backend)), backend, dtype)
+            for function, label, case in attention_calls(target):
+                outcomes.append(attempt(f"{backend} {dtype} {function} {label}", target.run, case, function))
+            for function, label, arguments, wrt in other_calls(target) if backend != "hopper" else ():
+                label = f"{backend} {dtype} {function} {label}"
+                outcomes.append(attempt(label, differentiate, target.frontend, function, arguments, wrt))
+            print(f"{backend} {dtype}: {sum(outcomes)} of {len(outcomes)} calls so far have run", flush=True)
+    sys.exit(not all(outcomes))
+
+
+if __name__ == "__main__":
+    main(
+        sys.argv[1:] or [name for name in ("hopper", "portable") if not why_unavailable(name)] or ["portable"]
+    )
