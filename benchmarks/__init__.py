@@ -1,0 +1,1 @@
+"""Times twinattn beside its peers. `python -m benchmarks --help` lists the sets."""

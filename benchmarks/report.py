@@ -1,0 +1,86 @@
+"""Results as text. The tables are Markdown, aligned so that they read well in a terminal too."""
+
+from statistics import geometric_mean
+
+from benchmarks.case import SUBJECT, is_peer
+from benchmarks.results import BEST_PEER, Outcome, Results, contenders_of, passes_of
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def progress(outcome: Outcome) -> str:
+    passes = [
+        f"{name} {unit}: "
+        + ", ".join(f"{who} {_number(f.value)}" for who, f in outcome.of_pass(name).items())
+        for name, unit in passes_of([outcome]).items()
+    ]
+    failures = [f"{who} failed ({reason})" for who, reason in outcome.failures.items()]
+    return f"{outcome.table} {outcome.case}: " + "; ".join(passes + failures)
+
+
+def _markdown(rows: list[list[str]]) -> list[str]:
+    widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]
+    rule = [":" + "-" * (widths[0] - 1), *("-" * (width - 1) + ":" for width in widths[1:])]
+    return [
+        "| " + " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) + " |"
+        for first, *rest in [rows[0], rule, *rows[1:]]
+    ]
+
+
+def _table(outcomes: list[Outcome]) -> list[str]:
+    columns = [["case", *(outcome.case for outcome in outcomes)]]
+    for name, unit in passes_of(outcomes).items():
+        contenders = contenders_of(outcomes, name)
+        for who in contenders:
+            figures = (outcome.of_pass(name).get(who) for outcome in outcomes)
+            heading = f"{name}, {unit}: {who}" if who == contenders[0] else who
+            columns.append([heading, *(_number(figure.value) if figure else "-" for figure in figures)])
+        rival = BEST_PEER if any(map(is_peer, contenders)) else contenders[-1]
+        ratios = [outcome.ratios(name).get(rival) for outcome in outcomes]
+        if any(ratios):
+            columns.append(["ratio", *(f"{ratio:.2f}" if ratio else "-" for ratio in ratios)])
+    return _markdown([list(row) for row in zip(*columns, strict=True)])
+
+
+def _means(outcomes: list[Outcome], ceilings: dict[str, float]) -> list[str]:
+    lines = []
+    for name, unit in passes_of(outcomes).items():
+        rivals = [who for who in contenders_of(outcomes, name) if who != SUBJECT]
+        parts = []
+        for rival in rivals + [BEST_PEER] * (sum(map(is_peer, rivals)) > 1):
+            ratios = [ratio for outcome in outcomes if (ratio := outcome.ratios(name).get(rival))]
+            share = "" if len(ratios) == len(outcomes) else f", {len(ratios)} of {len(outcomes)} cases"
+            if ratios:
+                parts.append(f"{geometric_mean(ratios):.2f}x {rival} (lowest {min(ratios):.2f}{share})")
+        ours = [figure.value for outcome in outcomes if (figure := outcome.of_pass(name).get(SUBJECT))]
+        if ours and unit in ceilings:
+            parts.append(f"{geometric_mean(ours) / ceilings[unit]:.0%} of the ceiling")
+        if parts:
+            lines.append(f"- Mean, {name}: " + "; ".join(parts))
+    return lines
+
+
+def _failures(outcomes: list[Outcome]) -> list[str]:
+    cases: dict[tuple[str, str], list[str]] = {}
+    for outcome in outcomes:
+        for who_and_reason in outcome.failures.items():
+            cases.setdefault(who_and_reason, []).append(outcome.case)
+    return [
+        f"- {who} failed on {names[0] if len(names) == 1 else f'{len(names)} cases'}: {reason}"
+        for (who, reason), names in cases.items()
+    ]
+
+
+def render(results: Results) -> str:
+    tables = results.tables()
+    ceilings = {o.units[f.pass_name]: f.value for o in tables.get("ceilings", []) for f in o.figures}
+    lines = [
+        "A ratio is the other's time or memory over twinattn's, so above 1 is a win. Means are geometric."
+    ]
+    for table, outcomes in tables.items():
+        lines += ["", f"### {table}", "", results.captions[table], "", *_table(outcomes)]
+        if notes := _means(outcomes, ceilings) + _failures(outcomes):
+            lines += ["", *notes]
+    return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""The sets, by name. Each is a function from Settings to cases, and its docstring is the table's caption."""
+
+from collections.abc import Callable, Iterable
+
+from benchmarks.case import Case, Settings
+from benchmarks.sets import attention, costs, decode, rows, training
+
+Set = Callable[[Settings], Iterable[Case]]
+
+# These run on the CPU whatever the device.
+CPU_SETS: dict[str, Set] = {"cpu": attention.cpu, "cpu-decode": decode.cpu}
+GPU_SETS: dict[str, Set] = {
+    "ceilings": costs.ceilings,
+    "dense": attention.dense,
+    "portable": attention.portable,
+    "deterministic": attention.deterministic,
+    "awkward": attention.awkward,
+    "features": attention.features,
+    "decode": decode.decode,
+    "uneven": decode.uneven,
+    "softmax": rows.softmax,
+    "layouts": rows.layouts,
+    "overhead": costs.overhead,
+    "memory": costs.memory,
+    "training": training.training,
+    "jax": attention.jax,
+}
+SETS = GPU_SETS | CPU_SETS

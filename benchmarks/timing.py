@@ -1,0 +1,101 @@
+"""The ways to take one sample. Each returns a probe."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.case import Probe, Settings
+
+Call = Callable[[], object]
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize()
+
+
+def _elapsed(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _median_within(window: float, sample: Probe) -> float:
+    deadline = time.perf_counter() + window
+    samples: list[float] = []
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        samples.append(sample())
+    return statistics.median(samples)
+
+
+def isolated(call: Call, settings: Settings) -> Probe:
+    """The median time of one call; on a GPU, between device events and with a cold L2 cache."""
+    if settings.device == "cpu":
+        return lambda: _median_within(settings.window, lambda: _elapsed(call))
+    from triton.testing import do_bench
+
+    window_ms = settings.window * 1e3
+    return lambda: do_bench(call, warmup=window_ms / 5, rep=window_ms, return_mode="median") / 1e3
+
+
+def back_to_back(call: Call, settings: Settings, wait: Callable[[object], object] | None = None) -> Probe:
+    """The mean time of calls queued without a pause. `wait` blocks until a call's result is ready."""
+
+    def batch(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            call()
+        result = call()
+        wait(result) if wait else synchronize(settings.device)
+        return (time.perf_counter() - start) / count
+
+    def probe() -> float:
+        batch(1)
+        return batch(max(4, round(settings.window / batch(2))))
+
+    return probe
+
+
+def graph_replay(calls: list[Call], settings: Settings) -> Probe:
+    """The mean time of one of `calls`, which a GPU replays as one graph."""
+
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    run_all()
+    if settings.device == "cpu":
+        probe = isolated(run_all, settings)
+    else:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run_all()
+        probe = back_to_back(graph.replay, settings)
+    # Naming `calls` here keeps alive the tensors that the graph points at.
+    return lambda: probe() / len(calls)
+
+
+def host_time(call: Call, settings: Settings) -> Probe:
+    """The median time until a call returns, in batches too short to fill the device's queue."""
+
+    def batch() -> float:
+        synchronize(settings.device)
+        return statistics.median(_elapsed(call) for _ in range(50))
+
+    return lambda: _median_within(4 * settings.window, batch)
+
+
+def peak_memory(call: Call, settings: Settings) -> Probe:
+    """The most bytes that a call holds at once, beyond those held before it."""
+    if settings.device == "cpu":
+        raise NotImplementedError("peak memory is read from PyTorch's GPU allocator")
+
+    def probe() -> float:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    return probe
