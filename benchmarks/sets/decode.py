@@ -18,7 +18,7 @@ Attend = Callable[[Tensor, Tensor], Tensor]
 
 
 class Step:
-    """The caches hold `lengths` tokens with no gap, in shuffled pages; equal lengths can also be contiguous."""
+    """Pools of exactly `lengths` tokens, read as shuffled pages or, for equal lengths, as contiguous."""
 
     def __init__(self, lengths: list[int], settings: Settings, dtype: torch.dtype = torch.bfloat16) -> None:
         torch.manual_seed(0)

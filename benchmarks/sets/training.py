@@ -104,7 +104,7 @@ def _contenders(width: int, tokens: int, settings: Settings) -> dict[str, Conten
 
 
 def training(settings: Settings) -> Iterator[Case]:
-    """A compiled Llama-style model in bfloat16 with AdamW; memory is beyond the weights and optimizer state"""
+    """A compiled Llama-style model in bfloat16 with AdamW; memory excludes weights and optimizer state"""
     width, tokens = max(settings.length(4096), GROUP * HEAD_SIZE), settings.length(8192)
     passes = {"step": MILLISECONDS, "peak memory": MEBIBYTES}
     yield Case(
