@@ -6,6 +6,7 @@
 #include "kernels/gpu/runtime.h"
 #include "kernels/layout/ops.h"
 #include "kernels/softmax/ops.h"
+#include "kernels/merge/ops.h"
 
 namespace twinattn {
 namespace {
@@ -19,6 +20,8 @@ constexpr Op kOps[] = {
     {"attention_forward", attention::forward_op},
     {"attention_backward", attention::backward_op},
     {"attention_with_cache", attention::cached_op},
+    {"merge_forward", merge::forward_op},
+    {"merge_backward", merge::backward_op},
     {"append_to_cache", cache::append_op},
     {"softmax_forward", softmax::forward_op},
     {"softmax_backward", softmax::backward_op},

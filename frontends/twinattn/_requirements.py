@@ -16,5 +16,9 @@ def require_framework(name: str, oldest: tuple[int, int]) -> None:
         raise ModuleNotFoundError(f"twinattn.{name} needs {name}: {advice}", name=name) from None
     if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < oldest:
         raise ImportError(f"twinattn.{name} needs a newer {name} than {version}: {advice}")
+    require_kernels()
+
+
+def require_kernels() -> None:
     if importlib.util.find_spec("twinattn._native") is None:
         raise ImportError("twinattn's kernels are not built: run `pip install .` in its source folder")

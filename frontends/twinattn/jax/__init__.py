@@ -9,6 +9,7 @@ from twinattn.jax._attention import attention, attention_qkvpacked, attention_va
 from twinattn.jax._cache import append_to_cache, attention_with_cache
 from twinattn.jax._drop_in import dot_product_attention
 from twinattn.jax._layout import bshd_to_thd, thd_to_bshd
+from twinattn.jax._merge import merge_attention
 from twinattn.jax._softmax import softmax
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "attention_with_cache",
     "bshd_to_thd",
     "dot_product_attention",
+    "merge_attention",
     "softmax",
     "thd_to_bshd",
 ]

@@ -9,6 +9,7 @@ from twinattn.torch._attention import attention, attention_qkvpacked, attention_
 from twinattn.torch._cache import append_to_cache, attention_with_cache
 from twinattn.torch._drop_in import scaled_dot_product_attention
 from twinattn.torch._layout import bshd_to_thd, thd_to_bshd
+from twinattn.torch._merge import merge_attention
 from twinattn.torch._softmax import softmax
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "attention_varlen",
     "attention_with_cache",
     "bshd_to_thd",
+    "merge_attention",
     "scaled_dot_product_attention",
     "softmax",
     "thd_to_bshd",

@@ -11,6 +11,7 @@ from twinattn._ops.op import PARTS, Numbers, Op
 from twinattn.torch._autograd import record, refuse_derivatives
 from twinattn.torch._batching import run_mapped
 from twinattn.torch._launch import DTYPES, Tensors, launch
+from twinattn.torch._sharding import add_sharding_rule, register_sharding_rules
 
 LIBRARY = torch.library.Library("twinattn", "FRAGMENT")
 
@@ -50,7 +51,6 @@ class Operator:
         self.op = op
         self.native = op.native or op.name
         self.backward = backward or (Operator(op.backward) if op.backward else None)
-        self.input_names = op.inputs + op.optional_inputs
         self.mutating: Any = filled_by.mutating if filled_by else None
         self.functional: Any = None
         if (op.fills_arguments or op.updates) and not filled_by:
@@ -64,14 +64,21 @@ class Operator:
             if self.needs_graph(tensors):
                 return record(self, self.run, tensors, numbers, wanted)
             return self.run(tensors, numbers, wanted)
+        if not is_compiling():
+            register_sharding_rules()
         if self.op.updates:
             self.mutating(**tensors, **numbers)
             return {}
-        if self.mutating is not None and not _transforms_active() and not self.needs_graph(tensors):
+        if self.mutating is not None and self._may_fill(tensors):
             results = self.allocate(tensors, numbers, wanted)
             self.mutating(**self._split(tensors, results, numbers), **self.op.native_numbers(numbers))
             return results
         return self.dispatch(tensors, numbers, wanted)
+
+    def _may_fill(self, tensors: Tensors) -> bool:
+        """Otherwise the results' batching, history or placements are for the functional op to decide."""
+        distributed = any(hasattr(tensor, "placements") for tensor in tensors.values())
+        return not (distributed or _transforms_active() or self.needs_graph(tensors))
 
     def needs_graph(self, tensors: Tensors) -> bool:
         if torch.is_grad_enabled():
@@ -156,6 +163,7 @@ class Operator:
         LIBRARY.impl(overload, autograd, "Autograd")
         torch.library.register_fake(overload, fake, lib=LIBRARY)
         torch.library.register_vmap(overload, mapped, lib=LIBRARY)
+        add_sharding_rule(self, overload)
 
     def _define_functional(self) -> Any:
         name = self.op.name + ("_functional" if self.op.fills_arguments else "")
@@ -172,6 +180,7 @@ class Operator:
                 return self.dispatch(tensors, numbers, wanted)
 
         def autograd(*arguments: Any) -> list[Tensor]:
+            register_sharding_rules()
             tensors, numbers, wanted = self.parse(overload, arguments)
             refuse_derivatives(self.op, tensors, reverse=False)
             if self.needs_graph(tensors):
@@ -191,6 +200,7 @@ class Operator:
             torch.autograd.graph.increment_version([tensors[name] for name in mutated if name in tensors])
 
         def autograd(*arguments: Any) -> None:
+            register_sharding_rules()
             refuse_derivatives(self.op, self.parse(overload, arguments)[0], reverse=True)
             with torch._C._AutoDispatchBelowAutograd():
                 overload(*arguments)

@@ -1,0 +1,98 @@
+"""The DTensor rule of every op: split along the axes that the op names, and gather the others."""
+
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from twinattn._ops.op import missing_positions, shapes_of
+from twinattn._ops.sharding import MeshAxes, Splits
+
+if TYPE_CHECKING:
+    from twinattn.torch._operator import Operator
+
+_unregistered: list[tuple["Operator", Any]] = []
+
+
+def add_sharding_rule(operator: "Operator", overload: Any) -> None:
+    _unregistered.append((operator, overload))
+    register_sharding_rules()
+
+
+def register_sharding_rules() -> None:
+    """Waits until the program has imported DTensor, which would double the time it takes to import us."""
+    if _unregistered and (dtensor := getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)):
+        while _unregistered:
+            operator, overload = _unregistered.pop()
+            torch.library.register_torch_dispatch(
+                overload, dtensor, partial(_run_sharded, operator, overload)
+            )
+
+
+@torch.no_grad()
+def _run_sharded(operator: "Operator", overload: Any, *dispatch: Any) -> list[torch.Tensor] | None:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    op, (*_, arguments, _) = operator.op, dispatch
+    tensors, numbers, wanted = operator.parse(overload, arguments)
+    mesh = next(tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
+    written = [name for name in (*op.updates, *op.results) if name in tensors]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
+            raise ValueError(f"{op.name}: {name} must be on the mesh {mesh}, got {tensor.device_mesh}")
+        if name in (*written, *op.inputs[:1]) and not isinstance(tensor, DTensor):
+            raise TypeError(
+                f"{op.name}: {name} must be a DTensor when another argument is, got a plain tensor"
+            )
+
+    axes = op.axes(tensors, numbers)
+    for name, size in missing_positions(op, tensors, axes).items():
+        tensors[name] = torch.arange(size, device=tensors["seed"].device)
+    described = op.describe(tensors, numbers)
+    splits = Splits(axes, shapes_of(tensors) | {name: described[name][0] for name in wanted})
+
+    def given(name: str, axis: int) -> MeshAxes:
+        placements = getattr(tensors.get(name), "placements", ())
+        return tuple(
+            m for m, placement in enumerate(placements) if type(placement) is Shard and placement.dim == axis
+        )
+
+    chosen = splits.choose(dict(enumerate(mesh.shape)), given)
+
+    def placements(name: str, is_result: bool = False) -> list[Any]:
+        found: dict[int, Any] = dict.fromkeys(splits.summed(name, chosen) if is_result else (), Partial())
+        found |= {m: Shard(axis) for axis, mesh_axes in enumerate(splits.of(name, chosen)) for m in mesh_axes}
+        return [found.get(m, Replicate()) for m in range(mesh.ndim)]
+
+    def local(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, DTensor):
+            # A plain tensor counts as replicated. Ranks that compute the same shard must agree on a seed.
+            split = {m for mesh_axes in chosen.values() for m in mesh_axes}
+            held = [
+                Partial("max") if name == "seed" and m not in split else Replicate() for m in range(mesh.ndim)
+            ]
+            tensor = DTensor.from_local(tensor, mesh, held, run_check=False)
+        return _waited(tensor.redistribute(mesh, placements(name)).to_local())
+
+    def distributed(name: str, shard: torch.Tensor) -> Any:
+        return DTensor.from_local(shard, mesh, placements(name, is_result=True), run_check=False)
+
+    shards = {name: local(name, tensor) for name, tensor in tensors.items()}
+    if overload is operator.functional:
+        return [
+            distributed(name, shard) for name, shard in operator.dispatch(shards, numbers, wanted).items()
+        ]
+    overload(**shards, **numbers)
+    for name in written:
+        target: Any = tensors[name]
+        if list(target.placements) != placements(name, is_result=True):
+            target.to_local().copy_(
+                distributed(name, shards[name]).redistribute(mesh, target.placements).to_local()
+            )
+    return None
+
+
+def _waited(tensor: Any) -> torch.Tensor:
+    """A collective's result, unwrapped."""
+    return tensor.wait() if hasattr(tensor, "wait") else tensor
