@@ -46,9 +46,11 @@ def _term_sizes(s, rules):
     """The sum of the magnitudes behind each element of each result."""
     q, k, v, scale = np.abs(s.q), np.abs(s.k), np.abs(s.v), abs(rules.scale)
     # An exponent's absolute error is its weight's relative error. Its terms are the logit's and log(sum).
-    gain = 1 + np.log1p(k.shape[2]) + scale * row_sum(q * over_keys(s.weights, k))
+    logit = scale * row_sum(q * over_keys(s.weights, k))
     if np.ndim(s.added):
-        gain = gain + row_sum(s.weights * np.abs(s.added))
+        logit = logit + row_sum(s.weights * np.abs(s.added))
+    # A sink can leave the keys a small share, which makes their logits no smaller.
+    gain = 1 + np.log1p(k.shape[2]) + logit / np.maximum(row_sum(s.weights), finfo(FLOAT64).tiny)
     if rules.sinks is not None:
         gain = gain + s.sink_weight * np.abs(np.nan_to_num(rules.sinks))
     values = over_keys(s.dropped, v)
@@ -98,7 +100,7 @@ def expect_attention(q, k, v, dout=None, dlse=None, *, wide_scores=False, with_f
     exact = plain = reference.evaluate(q, k, v, rules, dout, dlse)
     if q.dtype != FLOAT64:
         plain = reference.evaluate(q, k, v, rules, dout, dlse, dtype=q.dtype, wide_scores=wide_scores)
-    squares = _squared_roundings(exact, rules) if with_floor and q.dtype.itemsize == 2 else {}
+    squares = _squared_roundings(exact, rules) if with_floor else {}
 
     expected = {}
     for name, size in _term_sizes(exact, rules).items():
