@@ -5,8 +5,9 @@
 #include "kernels/core/error.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/layout/ops.h"
-#include "kernels/softmax/ops.h"
 #include "kernels/merge/ops.h"
+#include "kernels/softmax/ops.h"
+#include "kernels/unfused/ops.h"
 
 namespace twinattn {
 namespace {
@@ -25,6 +26,8 @@ constexpr Op kOps[] = {
     {"append_to_cache", cache::append_op},
     {"softmax_forward", softmax::forward_op},
     {"softmax_backward", softmax::backward_op},
+    {"unfused_attention_dropout", unfused::dropout_op},
+    {"unfused_attention_check", unfused::check_op},
     {"thd_to_bshd", layout::thd_to_bshd_op},
     {"bshd_to_thd", layout::bshd_to_thd_op},
 };

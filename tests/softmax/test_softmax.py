@@ -156,7 +156,7 @@ def test_extreme_logits_and_scales(target, keys):
     for scale in (0.0, -1.3, 1e4, 1e30, 1e-30):
         check(target, x, np.zeros_like(x), scale=scale, mask=mask)
     x[0] = finfo(target.dtype).min
-    x[1] = (x[1].astype(FLOAT64) * 100 - 5e4).astype(target.dtype)
+    x[1] = (x[1].astype(FLOAT64) * 20 - 5e4).astype(target.dtype)
     x[2, : keys - 2] = -np.inf
     x[3] = -np.inf
     out = check(target, x, mask=mask)

@@ -11,6 +11,7 @@ from twinattn.jax._drop_in import dot_product_attention
 from twinattn.jax._layout import bshd_to_thd, thd_to_bshd
 from twinattn.jax._merge import merge_attention
 from twinattn.jax._softmax import softmax
+from twinattn.jax._unfused import unfused_attention
 
 __all__ = [
     "append_to_cache",
@@ -23,4 +24,5 @@ __all__ = [
     "merge_attention",
     "softmax",
     "thd_to_bshd",
+    "unfused_attention",
 ]

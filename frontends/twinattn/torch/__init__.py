@@ -11,6 +11,7 @@ from twinattn.torch._drop_in import scaled_dot_product_attention
 from twinattn.torch._layout import bshd_to_thd, thd_to_bshd
 from twinattn.torch._merge import merge_attention
 from twinattn.torch._softmax import softmax
+from twinattn.torch._unfused import unfused_attention
 
 __all__ = [
     "append_to_cache",
@@ -23,4 +24,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "softmax",
     "thd_to_bshd",
+    "unfused_attention",
 ]

@@ -6,7 +6,7 @@ from twinattn._ops.softmax import FORWARD, run_softmax
 from twinattn.torch._checks import TorchChecker
 from twinattn.torch._operator import Operator
 
-_FORWARD = Operator(FORWARD)
+SOFTMAX = Operator(FORWARD)
 
 
 def softmax(
@@ -25,5 +25,5 @@ def softmax(
     """
     check = TorchChecker("softmax")
     return run_softmax(
-        check, _FORWARD, x, scale=scale, mask=mask, causal=causal, q_offset=q_offset, backend=backend
+        check, SOFTMAX, x, scale=scale, mask=mask, causal=causal, q_offset=q_offset, backend=backend
     )

@@ -1,0 +1,93 @@
+"""Unfused attention: XLA's matmuls around our softmax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from twinattn._ops.attention_checks import Window, prepare_attention, wanted_results
+from twinattn._ops.checks import accumulator_of
+from twinattn._ops.unfused import CHECK, DROPOUT, Framework, Unfused, returned
+from twinattn.jax._checks import JaxChecker
+from twinattn.jax._fp8 import round_to_fp8
+from twinattn.jax._operator import Operator
+from twinattn.jax._softmax import SOFTMAX
+
+
+class _Jax(Framework):
+    xp = jnp
+    softmax, dropout, check = SOFTMAX, Operator(DROPOUT), Operator(CHECK)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.astype(dtype)
+
+    def constant(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def indices(self, count: int, like: Array) -> Array:
+        return jnp.arange(count, dtype=jnp.int32)
+
+    def product(self, a: Array, b: Array) -> Array:
+        precision = None if a.dtype.itemsize == 2 else jax.lax.Precision.HIGHEST
+        return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator_of(a))
+
+
+def unfused_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    segment_ids: Array | tuple[Array, Array] | None = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+    return_weights: bool = False,
+    fp8: bool = False,
+) -> Any:
+    """`attention` as matmul, softmax, matmul, with the same results and the same dropout pattern.
+
+    `return_weights` appends the (B, Hq, Sq, Sk) weights that multiply v, after dropout. `fp8` rounds Q, K, V,
+    the weights and O to E4M3, and dO, dS, dQ, dK and dV to E5M2, each scaled by its own largest magnitude.
+    """
+    check = JaxChecker("unfused_attention")
+    arrays, numbers = prepare_attention(
+        check,
+        q,
+        k,
+        v,
+        scale=scale,
+        causal=causal,
+        window=window,
+        q_offset=q_offset,
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        segment_ids=segment_ids,
+        mask=mask,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+        layout=layout,
+        deterministic=deterministic,
+        backend=backend,
+    )
+    wanted = wanted_results(check, return_lse) + ("weights",) * check.flag("return_weights", return_weights)
+    rounding = round_to_fp8 if check.flag("fp8", fp8) else None
+    return returned(Unfused(_Jax(), arrays, numbers).run(wanted, rounding))
