@@ -38,22 +38,26 @@ def _layout_of(arrays: Arrays, numbers: Numbers) -> str:
     return PACKED_LAYOUT if "cu_seqlens_q" in arrays else LAYOUTS[numbers.get("layout", 0)]
 
 
-def describe_rows(arrays: Arrays, numbers: Numbers, q_shape: Shape, value_size: int) -> Results:
+def describe_rows(arrays: Arrays, numbers: Numbers, q_shape: Shape, v_shape: Shape) -> Results:
     """The results that have a row for each query."""
     lead, layout = arrays["q" if "q" in arrays else "qkv"], _layout_of(arrays, numbers)
     if len(q_shape) != len(layout):
         raise ValueError(f"attention: q must have rank {len(layout)}, got shape {tuple(q_shape)}")
     rows, real = tuple(q_shape[:-1]), accumulator_of(lead)
     by_head = [rows[layout.index(letter)] for letter in "bhs" if letter in layout]
-    return {"out": ((*rows, value_size), dtype_of(lead)), "lse": (rows, real), "stats": ((*by_head, 2), real)}
+    return {
+        "out": ((*rows, *v_shape[-1:]), dtype_of(lead)),
+        "lse": (rows, real),
+        "stats": ((*by_head, 2), real),
+    }
 
 
 def _describe_forward(arrays: Arrays, numbers: Numbers) -> Results:
     if "q" in arrays:
-        return describe_rows(arrays, numbers, arrays["q"].shape, arrays["v"].shape[-1])
-    shape, axis = arrays["qkv"].shape, numbers["axis"]
+        return describe_rows(arrays, numbers, arrays["q"].shape, arrays["v"].shape)
+    shape, axis = arrays["qkv"].shape, numbers.get("axis", 0)
     q_shape = (*shape[:axis], *shape[axis + 1 :])
-    return describe_rows(arrays, numbers, q_shape, q_shape[-1])
+    return describe_rows(arrays, numbers, q_shape, q_shape)
 
 
 def _describe_gradients(arrays: Arrays, numbers: Numbers) -> Results:

@@ -19,7 +19,6 @@ from twinattn._ops.op import Array, Arrays, Numbers
 
 Window = tuple[int | None, int | None]
 
-_FLOAT32_TINY = 1.1754943508222875e-38
 _LONGEST_WINDOW = 4 * MAX_TOKENS  # hides nothing
 _AXIS_NAMES = {"b": "B", "s": "S", "h": "H", "d": "D"}
 
@@ -116,7 +115,7 @@ def add_scores(
                 if not check.known(width >= _LONGEST_WINDOW):
                     numbers[f"window_{side}"] = width
     if softcap is not None:
-        numbers["softcap"] = check.real("softcap", softcap, low=_FLOAT32_TINY, meaning="positive and finite")
+        numbers["softcap"] = check.real("softcap", softcap, low=2.0**-126, meaning="positive and finite")
     if alibi_slopes is not None:
         slopes = check.array("alibi_slopes", alibi_slopes, FLOATS)
         if slopes.ndim == 2:

@@ -52,7 +52,7 @@ CACHED_ATTENTION = Op(
     results=("out", "lse"),
     numbers=SCORE_NUMBERS,
     describe=lambda arrays, numbers: describe_rows(
-        arrays, numbers, arrays["q"].shape, arrays["v_cache"].shape[-1]
+        arrays, numbers, arrays["q"].shape, arrays["v_cache"].shape
     ),
     axes=_attention_axes,
     inference_only=True,

@@ -13,7 +13,6 @@ INTEGERS = ("int32", "int64")
 BACKENDS = (None, "hopper", "portable", "cpu")
 MAX_TOKENS = 1 << 28
 MAX_HEAD_SIZE = 256
-FLOAT32_MAX = 3.4028234663852886e38
 
 
 def dtype_of(array: Array) -> str:
@@ -140,15 +139,17 @@ class Checker(ABC):
         self,
         name: str,
         value: Any,
-        low: float = -FLOAT32_MAX,
-        high: float = FLOAT32_MAX,
+        low: float | None = None,
+        high: float | None = None,
         meaning: str = "finite",
     ) -> float:
         kinds = (float, int, Real, *self.symbolic_ints, *self.symbolic_floats)
         if isinstance(value, bool) or not isinstance(value, kinds):
             self.wrong_type(f"{name} must be a number, got {self.kind_of(value)}")
         number = float(value)  # type: ignore[arg-type]
-        if not low <= number <= high:
+        # Float32's largest. Dynamo would make a named float a symbol, and trace a second time to undo that.
+        high = 3.4028234663852886e38 if high is None else high
+        if not (-high if low is None else low) <= number <= high:
             self.wrong_value(f"{name} must be {meaning}, got {value}")
         return number
 

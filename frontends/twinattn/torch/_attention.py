@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from twinattn._ops.attention import FORWARD, QKVPACKED_BACKWARD, QKVPACKED_FORWARD
+from twinattn._ops.attention import FORWARD, QKVPACKED_FORWARD
 from twinattn._ops.attention_checks import (
     Window,
     prepare_attention,
@@ -18,7 +18,7 @@ from twinattn.torch._operator import Operator
 from twinattn.torch._repeats import REPEATS, Repeat, remember, signature_of
 
 _FORWARD = Operator(FORWARD)
-_QKVPACKED = Operator(QKVPACKED_FORWARD, backward=Operator(QKVPACKED_BACKWARD, filled_by=_FORWARD.backward))
+_QKVPACKED = Operator(QKVPACKED_FORWARD)
 
 
 def attention(
@@ -38,7 +38,7 @@ def attention(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    dropout: float = 0.0,
+    dropout: float = 0,
     seed: int | Tensor | None = None,
     layout: str = "bshd",
     return_lse: bool = False,
@@ -109,7 +109,7 @@ def attention_varlen(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    dropout: float = 0.0,
+    dropout: float = 0,
     seed: int | Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
@@ -162,7 +162,7 @@ def attention_qkvpacked(
     alibi_slopes: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    dropout: float = 0.0,
+    dropout: float = 0,
     seed: int | Tensor | None = None,
     layout: str = "bshd",
     return_lse: bool = False,

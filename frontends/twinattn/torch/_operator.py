@@ -45,18 +45,12 @@ class Operator:
     arguments gets a twin, `<name>_functional`, which is what `torch.func` and `create_graph` see.
     """
 
-    def __init__(
-        self, op: Op, filled_by: "Operator | None" = None, backward: "Operator | None" = None
-    ) -> None:
+    def __init__(self, op: Op) -> None:
         self.op = op
         self.native = op.native or op.name
-        self.backward = backward or (Operator(op.backward) if op.backward else None)
-        self.mutating: Any = filled_by.mutating if filled_by else None
-        self.functional: Any = None
-        if (op.fills_arguments or op.updates) and not filled_by:
-            self.mutating = self._define_mutating()
-        if not op.updates:
-            self.functional = self._define_functional()
+        self.backward = Operator(op.backward) if op.backward else None
+        self.mutating: Any = self._define_mutating() if op.fills_arguments or op.updates else None
+        self.functional: Any = None if op.updates else self._define_functional()
 
     def __call__(self, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...] | None = None) -> Tensors:
         wanted = self.op.results if wanted is None else wanted
@@ -71,7 +65,7 @@ class Operator:
             return {}
         if self.mutating is not None and self._may_fill(tensors):
             results = self.allocate(tensors, numbers, wanted)
-            self.mutating(**self._split(tensors, results, numbers), **self.op.native_numbers(numbers))
+            self.mutating(**tensors, **results, **numbers)
             return results
         return self.dispatch(tensors, numbers, wanted)
 
@@ -94,7 +88,7 @@ class Operator:
     def run(self, tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> Tensors:
         """Straight to the kernel."""
         results = self.allocate(tensors, numbers, wanted)
-        self._launch(self._split(tensors, results, numbers), numbers)
+        self._launch(tensors | results, numbers)
         if self.op.updates:
             torch.autograd.graph.increment_version([tensors[name] for name in self.op.updates])
         return results
@@ -118,24 +112,27 @@ class Operator:
                 numbers[parameter.name] = value
         return tensors, numbers, wanted
 
-    def _split(self, tensors: Tensors, results: Tensors, numbers: Numbers) -> Tensors:
-        """All the tensors under their native names."""
-        native = {**tensors, **results}
-        if not self.op.native_names:
-            return native
-        renamed = {}
-        for name, parts in self.op.native_names.items():
-            if name in native and len(parts) == 1:
-                renamed[parts[0]] = native.pop(name)
-            elif name in native:
-                tensor, axis = native.pop(name), self.op.axes(tensors, numbers)[name].index(PARTS)
-                for index, part in enumerate(parts):
-                    renamed[part] = tensor.select(axis, index)
-        return {**native, **renamed}
+    def _renamed(self, tensors: Tensors, numbers: Numbers) -> Tensors:
+        """Slices are taken here, inside the op: with symbolic sizes, Inductor loses mutated views' offsets."""
+        native = {}
+        for name, tensor in tensors.items():
+            parts = self.op.native_names.get(name, (name,))
+            if len(parts) == 1:
+                native[parts[0]] = tensor
+                continue
+            axis = self.op.axes(tensors, numbers)[name].index(PARTS)
+            if axis >= tensor.ndim or tensor.shape[axis] != len(parts):
+                raise ValueError(
+                    f"{self.op.name}: {name} must have size {len(parts)} on axis {axis}, got shape {tuple(tensor.shape)}"
+                )
+            native.update(zip(parts, tensor.unbind(axis), strict=True))
+        return native
 
     def _launch(self, tensors: Tensors, numbers: Numbers) -> None:
         if "deterministic" in self.op.numbers and torch.are_deterministic_algorithms_enabled():
             numbers = {**numbers, "deterministic": True}
+        if self.op.native_names:
+            tensors = self._renamed(tensors, numbers)
         launch(self.native, tensors, self.op.native_numbers(numbers))
 
     def _define(self, name: str, mutated: Sequence[str], ending: str) -> Any:

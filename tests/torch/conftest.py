@@ -1,0 +1,3 @@
+from tests.torch.calls import fresh_state
+
+__all__ = ["fresh_state"]
