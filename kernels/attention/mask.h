@@ -40,10 +40,15 @@ TWINATTN_HOST_DEVICE Range queries_of_all(const Params& p, const Sequence& s, in
   return {queries_of_key(p, s, stop - 1).begin, queries_of_key(p, s, first).end};
 }
 
-// Whether `mask` and the segment ids keep a pair. Both indices must be inside the tensors.
+// Whether `mask`, the segment ids, or both where given, keep a pair. Its indices must be inside the tensors.
+TWINATTN_HOST_DEVICE bool mask_keeps(const Params& p, int b, int h, int i, int j) {
+  return static_cast<const uint8_t*>(p.mask.data)[p.mask.offset(b, h, i, j)] != 0;
+}
+TWINATTN_HOST_DEVICE bool segments_match(const Params& p, int b, int i, int j) {
+  return p.q_segments(b, i) == p.kv_segments(b, j);
+}
 TWINATTN_HOST_DEVICE bool pair_is_kept(const Params& p, int b, int h, int i, int j) {
-  if (p.q_segments && p.q_segments(b, i) != p.kv_segments(b, j)) return false;
-  return !p.mask || static_cast<const uint8_t*>(p.mask.data)[p.mask.offset(b, h, i, j)] != 0;
+  return (!p.q_segments || segments_match(p, b, i, j)) && (!p.mask || mask_keeps(p, b, h, i, j));
 }
 
 }  // namespace twinattn::attention

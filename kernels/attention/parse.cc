@@ -228,10 +228,14 @@ Gradients parse_gradients(const Arguments& arguments, const Params& p) {
     g.dlse = query_rows(*dlse, accumulator_of(p.dtype), axes, p, -1);
   }
   if (const Tensor* dbias = arguments.find_output("dbias")) {
-    g.dbias = pairs_of(dbias->expect_like(arguments.input("bias")), p);
+    dbias->expect_like(arguments.input("bias"));
+    require(p.heads > 0 || dbias->size() == 0, "a bias has no gradient when q has no heads, got shape ",
+            *dbias);
+    // The strides of an empty tensor would pass for broadcasting.
+    if (dbias->size() > 0) g.dbias = pairs_of(*dbias, p);
   }
   if (const Tensor* dsinks = arguments.find_output("dsinks")) {
-    g.dsinks = per_head(&dsinks->expect_like(arguments.input("sinks")), p);
+    if (dsinks->expect_like(arguments.input("sinks")).size() > 0) g.dsinks = per_head(dsinks, p);
   }
   g.deterministic = arguments.flag("deterministic");
   return g;
