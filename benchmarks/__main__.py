@@ -99,6 +99,8 @@ def run(options: argparse.Namespace, argv: list[str]) -> results.Results:
         if options.window:
             settings = replace(settings, window=options.window / 1e3)
         caption = f"{SETS[name].__doc__} ({describe(device, with_jax=name in ('jax', 'cpu'))})."
+        if options.shrink > 1:
+            caption += f" Sizes are shrunk by {options.shrink}."
         for case in SETS[name](settings):
             table = f"{name} {case.group}".strip()
             if (table, case.name) in done or not re.search(
