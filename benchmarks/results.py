@@ -62,7 +62,8 @@ class Results:
 
 def load(paths: list[Path]) -> Results:
     """Joins saved runs. A later file's case replaces an earlier one's whole, so no ratio spans two runs."""
-    captions, outcomes = {}, {}
+    captions: dict[str, str] = {}
+    outcomes: dict[tuple[str, str], Outcome] = {}
     for path in paths:
         saved = json.loads(path.read_text())
         captions |= saved["captions"]

@@ -54,8 +54,12 @@ def attention_calls(target):
 
 
 def other_calls(target):
-    """Yields (function, label, arguments, the argument to differentiate)."""
+    """Yields (function, label, arguments, the arguments to differentiate)."""
     dtype, cu_seqlens = target.dtype, integers([0, 3, 3, 8])
+
+    def merge_with_itself(out, lse):
+        return target.frontend.api.merge_attention([out] * 3, [lse] * 3)
+
     for size in (59, 64):
         cache, new = np.ones((5, 3, 2, size), dtype), np.ones((3, 4, 2, size), dtype)
         table = integers([[0, 1], [2, 3], [4, 10**6]])
@@ -68,6 +72,8 @@ def other_calls(target):
             {"x": np.ones((9, 2, size), dtype), "cu_seqlens": cu_seqlens, "max_seqlen": 5},
             "x",
         )
+        part = {"out": new, "lse": np.ones(new.shape[:-1], FLOAT32)}
+        yield merge_with_itself, size, part, ("out", "lse")
     for length in (7, 128, 1000, 4099, 32768, 131075, 600_001):
         x = np.ones((3, length), dtype)
         yield "softmax", length, {"x": x}, "x"
