@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.softmax.packing import packed, padded
 from tests.support.accuracy import assert_identical
 from tests.support.cases import boundaries, integers
 from tests.support.dtypes import BFLOAT16, FLOAT32, normal
@@ -13,20 +14,6 @@ TARGETS = select("torch", ["cpu", "portable"], [BFLOAT16, FLOAT32]) + select(
 )
 TORCH = select("torch", ["cpu", "portable"], [BFLOAT16])
 LENGTHS = [3, 0, 9, 1, 0, 7]
-
-
-def padded(x, cu_seqlens, max_seqlen):
-    out = np.zeros((len(cu_seqlens) - 1, max_seqlen, *x.shape[1:]), x.dtype)
-    for b, length in enumerate(np.diff(cu_seqlens)):
-        out[b, :length] = x[cu_seqlens[b] : cu_seqlens[b + 1]]
-    return out
-
-
-def packed(x, cu_seqlens, num_tokens):
-    out = np.zeros((num_tokens, *x.shape[2:]), x.dtype)
-    for b, length in enumerate(np.diff(cu_seqlens)):
-        out[cu_seqlens[b] : cu_seqlens[b + 1]] = x[b, :length]
-    return out
 
 
 def check_both_ways(target, lengths, token, spare_tokens=4, max_seqlen=11):

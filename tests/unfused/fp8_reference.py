@@ -7,7 +7,7 @@ from tests.support.dtypes import FLOAT32, FLOAT64, finfo
 from tests.support.reference import row_sum
 
 
-def attend_in_fp8(q, k, v, dout, amaxes=None):
+def attend_in_fp8(q, k, v, dout, amaxes=None, headroom=1):
     """`amaxes` maps a tensor's name to what it is scaled by, instead of its own largest magnitude.
 
     The result holds the tensors, and under "amaxes" each one's own.
@@ -18,7 +18,7 @@ def attend_in_fp8(q, k, v, dout, amaxes=None):
         dtype = ml_dtypes.float8_e5m2 if name.startswith("d") else ml_dtypes.float8_e4m3fn
         x, largest = x.astype(FLOAT32), np.float32(finfo(dtype).max)
         found[name] = np.abs(x).max()
-        scale = largest / (amaxes or found)[name]
+        scale = largest / (amaxes or found)[name] / headroom
         return (np.clip(x * scale, -largest, largest).astype(dtype).astype(FLOAT32) / scale).astype(FLOAT64)
 
     q, k, v, dout = (rounded(n, x.swapaxes(1, 2)) for n, x in {"q": q, "k": k, "v": v, "dout": dout}.items())

@@ -1,0 +1,1 @@
+"""Drop-ins for other libraries. Each module imports only the framework that it needs."""

@@ -1,0 +1,99 @@
+"""One call of either module, on the fused or the unfused kernels."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from twinattn._ops.attention_checks import prepare_attention
+from twinattn._ops.checks import FLOATS
+from twinattn._ops.unfused import Rounding
+from twinattn.compat.transformer_engine._options import MaskType, hiding_mask
+from twinattn.compat.transformer_engine._sequences import Side, padding_keywords
+from twinattn.torch import attention, attention_varlen
+from twinattn.torch._checks import TorchChecker, autocast, autocast_bias, autocasting
+from twinattn.torch._unfused import run_unfused
+
+
+class Call(NamedTuple):
+    check: TorchChecker
+    queries: Side
+    keys: Side
+    mask_type: MaskType
+    attention_mask: Any
+    is_self: bool
+    # Those of `attention`'s keywords that do not depend on where the tokens lie.
+    keywords: dict[str, Any]
+
+    def checked(self, q: Any, k: Any, v: Any) -> list[Tensor]:
+        """The three tensors, with no gaps between their packed sequences."""
+        tensors = []
+        for name, x, side in (("query", q, self.queries), ("key", k, self.keys), ("value", v, self.keys)):
+            x = self.check.array(f"{name}_layer", autocast(x) if autocasting() else x, FLOATS)
+            rank, meaning = (3, "(T, H, D)") if side.format.packed else (4, "(S, B, H, D) or (B, S, H, D)")
+            tensors.append(side.without_gaps(self.check, self.check.rank(f"{name}_layer", x, rank, meaning)))
+        return tensors
+
+    def fused(self, q: Any, k: Any, v: Any) -> Tensor:
+        q, k, v = self.checked(q, k, v)
+        if self.keys.format.packed and "bias" not in self.keywords and not self.mask_type.arbitrary:
+            boundaries = self.queries.boundaries(self.check), self.keys.boundaries(self.check)
+            offset = None if self.mask_type.bottom_right else 0
+            out = attention_varlen(
+                q, k, v, *boundaries, causal=self.mask_type.causal, q_offset=offset, **self.keywords
+            )
+            return self.queries.with_gaps(self.check, out).flatten(-2)
+        tensors, keywords = self._padded(q, k, v)
+        return self._restored(attention(*tensors, **keywords), q)
+
+    def unfused(
+        self, q: Any, k: Any, v: Any, rounding: Rounding | None, with_max_logits: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = self.checked(q, k, v)
+        tensors, keywords = self._padded(q, k, v)
+        if autocasting():
+            keywords["bias"] = autocast_bias(keywords.get("bias"))
+        arrays, numbers = prepare_attention(self.check, *tensors, **keywords)
+        results = run_unfused(
+            arrays, numbers, ("out", "max_logits") if with_max_logits else ("out",), rounding
+        )
+        return self._restored(results["out"], q), results.get("max_logits")
+
+    def _restored(self, out: Tensor, q: Tensor) -> Tensor:
+        return self.queries.with_gaps(
+            self.check, self.queries.from_padded(self.check, out, q.shape[0])
+        ).flatten(-2)
+
+    def _padded(
+        self, q: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]]:
+        """The arguments of `attention`, with the queries' order of axes."""
+        check, mask_type, sequence_first = self.check, self.mask_type, self.queries.format.sequence_first
+        q = self.queries.to_padded(check, q, sequence_first)
+        k, v = self.keys.to_padded(check, k, sequence_first), self.keys.to_padded(check, v, sequence_first)
+        batch_axis, token_axis = (1, 0) if sequence_first else (0, 1)
+        sizes = (q.shape[batch_axis], q.shape[token_axis], k.shape[token_axis])
+
+        keywords = {
+            **self.keywords,
+            "layout": "sbhd" if sequence_first else "bshd",
+            "causal": mask_type.causal,
+        }
+        if mask_type.arbitrary:
+            keywords["mask"] = ~hiding_mask(check, "attention_mask", self.attention_mask)
+        if mask_type.padding or self.queries.format.packed:
+            masks = self.attention_mask if mask_type.padding else None
+            keywords.update(padding_keywords(check, (self.queries, self.keys), sizes, masks, self.is_self))
+        if not mask_type.bottom_right:
+            keywords["q_offset"] = 0
+        elif "q_lengths" in keywords or "kv_lengths" in keywords:
+            keywords["q_offset"] = keywords.get("kv_lengths", sizes[2]) - keywords.get("q_lengths", sizes[1])
+        return (q, k, v), keywords
+
+
+def dropout_keywords(rate: float, context: Any, like: Tensor) -> dict[str, Any]:
+    """The seed comes from whichever generator `context` selects, as tensor parallelism needs."""
+    if rate == 0:
+        return {}
+    with context():
+        return {"dropout": rate, "seed": torch.randint(1 << 62, (1,), device=like.device)}

@@ -1,0 +1,302 @@
+"""The two attention modules. docs/transformer_engine.md lists where they differ from the originals."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinattn._ops.checks import FLOATS
+from twinattn.compat.transformer_engine import _options as options
+from twinattn.compat.transformer_engine._call import Call, dropout_keywords
+from twinattn.compat.transformer_engine._fp8 import Recipe, attend_in_fp8, history_for
+from twinattn.compat.transformer_engine._sequences import Side
+from twinattn.torch._checks import TorchChecker
+
+AttentionMask = Tensor | tuple[Tensor, Tensor] | None
+
+
+class _Attention(torch.nn.Module):
+    """The settings and steps that the two modules share."""
+
+    def __init__(
+        self,
+        check: TorchChecker,
+        softmax_scale: float,
+        attention_type: str,
+        attention_dropout: float,
+        attention_dropout_ctx: Callable[[], Any] | None,
+        softmax_type: str,
+        return_max_logit: bool | None,
+        fp8_recipe: Recipe | None,
+    ) -> None:
+        super().__init__()
+        check.choice("attention_type", attention_type, options.ATTENTION_TYPES)
+        check.choice("softmax_type", softmax_type, options.SOFTMAX_TYPES)
+        self.softmax_scale = check.real("softmax_scale", softmax_scale)
+        self.attention_type, self.softmax_type = attention_type, softmax_type
+        self.attention_dropout = check.real("attention_dropout", attention_dropout, 0, 1, "between 0 and 1")
+        self.attention_dropout_ctx = attention_dropout_ctx or nullcontext
+        self.return_max_logit = bool(return_max_logit)
+        self.fp8_recipe, self.fp8_history = fp8_recipe, history_for(check, fp8_recipe)
+
+    def _keywords(
+        self, check: TorchChecker, q: Any, window_size: Any, bias: tuple[Any, Any, Any], softmax_offset: Any
+    ) -> dict[str, Any]:
+        """`bias` is the bias type, the bias and the ALiBi slopes."""
+        q = check.array("query_layer", q, FLOATS)
+        if q.ndim < 3:
+            check.wrong_value(f"query_layer must have rank 3 or 4, got shape {tuple(q.shape)}")
+        sinks = None
+        if self.softmax_type == "off-by-one" and softmax_offset is None:
+            sinks = q.new_zeros(q.shape[-2], dtype=torch.float32)
+        elif self.softmax_type != "vanilla":
+            sinks = check.array("softmax_offset", softmax_offset, FLOATS).flatten()
+        return {
+            "scale": self.softmax_scale,
+            "window": options.parse_window(check, window_size),
+            "sinks": sinks,
+            **options.parse_bias(check, q, self.softmax_scale, *bias),
+            **dropout_keywords(self.attention_dropout if self.training else 0, self.attention_dropout_ctx, q),
+        }
+
+    def _unfused(self, call: Call, q: Any, k: Any, v: Any, fp8: bool, fp8_output: bool) -> Any:
+        if fp8:
+            out, max_logits = attend_in_fp8(
+                call, q, k, v, self.fp8_history, fp8_output, self.return_max_logit
+            )
+        else:
+            out, max_logits = call.unfused(q, k, v, None, self.return_max_logit)
+        return (out, max_logits) if self.return_max_logit else out
+
+
+def _refuse_pages(check: TorchChecker, inference_params: Any) -> None:
+    if getattr(inference_params, "is_paged", False):
+        check.wrong_value(
+            "inference_params must not be paged; twinattn.torch.attention_with_cache reads pages"
+        )
+
+
+class UnfusedDotProductAttention(_Attention):
+    """Matmul, softmax, matmul. With `fp8_recipe` it emulates FP8, unless a call says `fp8=False`."""
+
+    def __init__(
+        self,
+        softmax_scale: float,
+        attention_type: str = "self",
+        attention_dropout: float = 0.0,
+        attention_dropout_ctx: Callable[[], Any] | None = nullcontext,
+        layer_number: int | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool | None = False,
+        *,
+        fp8_recipe: Recipe | None = None,
+    ) -> None:
+        super().__init__(
+            TorchChecker("UnfusedDotProductAttention"),
+            softmax_scale,
+            attention_type,
+            attention_dropout,
+            attention_dropout_ctx,
+            softmax_type,
+            return_max_logit,
+            fp8_recipe,
+        )
+        self.layer_number = layer_number
+
+    def forward(
+        self,
+        _alibi_cache: Any = None,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        qkv_layout: str = "sbh3d",
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str = "causal",
+        attention_mask: AttentionMask = None,
+        window_size: tuple[int, int] | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        inference_params: Any = None,
+        softmax_offset: Tensor | None = None,
+        fp8: bool | None = None,
+        fp8_meta: dict[str, Any] | None = None,
+        quantizers: Any = None,
+        fp8_output: bool = False,
+        *,
+        bottom_right_diagonal: bool | None = None,
+    ) -> Any:
+        """Returns the output with its heads merged. `_alibi_cache` is not used, and may be left out."""
+        check = TorchChecker("UnfusedDotProductAttention")
+        if isinstance(_alibi_cache, Tensor) and value_layer is None:
+            query_layer, key_layer, value_layer = _alibi_cache, query_layer, key_layer
+        _refuse_pages(check, inference_params)
+        fp8 = self.fp8_recipe is not None if fp8 is None else check.flag("fp8", fp8)
+        if fp8 and (fp8_meta is not None or quantizers is not None):
+            check.wrong_value(
+                "fp8_meta and quantizers must be None; give the constructor an fp8_recipe instead"
+            )
+
+        layout = options.parse_layout(check, qkv_layout)
+        if max_seqlen_q is None and inference_params is not None:
+            max_seqlen_q = inference_params.max_ctx_len
+        bias = (core_attention_bias_type, core_attention_bias, alibi_slopes)
+        call = Call(
+            check,
+            Side("q", layout.queries, cu_seqlens_q, max_seqlen_q),
+            Side("kv", layout.keys, cu_seqlens_kv, max_seqlen_kv),
+            options.parse_mask_type(check, attn_mask_type, bottom_right_diagonal),
+            attention_mask,
+            self.attention_type == "self",
+            self._keywords(check, query_layer, window_size, bias, softmax_offset),
+        )
+        return self._unfused(call, query_layer, key_layer, value_layer, fp8, bool(fp8_output))
+
+
+class DotProductAttention(_Attention):
+    """Attention on the fused kernels. `fp8_recipe` and `return_max_logit` need the scores, so run unfused."""
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool | None = False,
+        *,
+        bottom_right_diagonal: bool | None = None,
+        fp8_recipe: Recipe | None = None,
+    ) -> None:
+        check = TorchChecker("DotProductAttention")
+        channels = kv_channels if isinstance(kv_channels, (tuple, list)) else (kv_channels, kv_channels)
+        head_size, value_size = (check.integer("kv_channels", size, 1) for size in channels)
+        super().__init__(
+            check,
+            head_size**-0.5 if softmax_scale is None else softmax_scale,
+            attention_type,
+            attention_dropout,
+            get_rng_state_tracker().fork if get_rng_state_tracker and not sequence_parallel else None,
+            softmax_type,
+            return_max_logit,
+            fp8_recipe,
+        )
+        options.parse_format(check, qkv_format)
+        options.parse_mask_type(check, attn_mask_type)
+        options.parse_window(check, window_size)
+        self.qkv_format, self.attn_mask_type, self.window_size = qkv_format, attn_mask_type, window_size
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.layer_number = 1 if layer_number is None else layer_number
+        self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+        self.set_context_parallel_group(cp_group)
+
+        self.tp_size = check.integer("tp_size", tp_size if tp_group is None else tp_group.size(), 1)
+        self.num_attention_heads = heads = check.integer("num_attention_heads", num_attention_heads, 1)
+        groups = heads if num_gqa_groups is None else check.integer("num_gqa_groups", num_gqa_groups, 1)
+        if heads % groups or groups % self.tp_size:
+            check.wrong_value(
+                "tp_size must divide num_gqa_groups, which must divide num_attention_heads, "
+                f"got {self.tp_size}, {groups} and {heads}"
+            )
+        self.num_gqa_groups, self.head_sizes = groups, (head_size, value_size)
+        learnable = softmax_type == "learnable"
+        self.softmax_offset = torch.nn.Parameter(torch.zeros(heads // self.tp_size)) if learnable else None
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Each rank attends with its own heads, so the group is never used."""
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: Any = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        groups = cp_group if isinstance(cp_group, list) else [cp_group]
+        if any(group is not None and group.size() > 1 for group in groups):
+            TorchChecker("DotProductAttention").wrong_value(
+                "cp_group must be None or have one rank; see twinattn.torch.context_parallel_attention"
+            )
+
+    def _check_heads(self, check: TorchChecker, k: Any, v: Any) -> None:
+        for name, x, size in (("key_layer", k, self.head_sizes[0]), ("value_layer", v, self.head_sizes[1])):
+            x = check.array(name, x)
+            expected = (*x.shape[:-2], self.num_gqa_groups // self.tp_size, size)
+            check.shape(name, x, expected, "(..., num_gqa_groups / tp_size, kv_channels)")
+
+    def forward(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: AttentionMask = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: Any = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool | None = False,
+        num_splits: int | None = 1,
+        *,
+        bottom_right_diagonal: bool | None = None,
+        qkv_layout: str | None = None,
+    ) -> Any:
+        """Returns the output with its heads merged. `qkv_layout` overrides `qkv_format`."""
+        check = TorchChecker("DotProductAttention")
+        bias = (core_attention_bias_type, core_attention_bias, alibi_slopes)
+        window_size = self.window_size if window_size is None else window_size
+        keywords = self._keywords(check, query_layer, window_size, bias, self.softmax_offset)
+        keywords["deterministic"] = self.deterministic
+        self._check_heads(check, key_layer, value_layer)
+        diagonal = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
+        mask_type = options.parse_mask_type(check, attn_mask_type or self.attn_mask_type, diagonal)
+
+        qkv_format = qkv_format or self.qkv_format
+        if inference_params is not None:
+            _refuse_pages(check, inference_params)
+            cached = inference_params.step(self.layer_number, key_layer, value_layer, qkv_format)
+            key_layer, value_layer, cu_seqlens_q, cu_seqlens_kv, max_seqlen_kv, qkv_format = cached
+            # The queries are each sequence's last, whatever the mask type of training was.
+            mask_type, pad_between_seqs = options.MaskType(padding=True, causal=mask_type.causal), False
+        layout = (
+            options.parse_layout(check, qkv_layout) if qkv_layout else options.parse_format(check, qkv_format)
+        )
+        if layout.keys.packed and key_layer.ndim == 4 and not qkv_layout:
+            layout = options.Layout(options.THD, options.BSHD)
+
+        if pad_between_seqs is False:
+            cu_seqlens_q_padded = cu_seqlens_kv_padded = None
+        queries = Side("q", layout.queries, cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
+        keys = Side("kv", layout.keys, cu_seqlens_kv, max_seqlen_kv, cu_seqlens_kv_padded)
+        call = Call(check, queries, keys, mask_type, attention_mask, self.attention_type == "self", keywords)
+        fp8 = self.fp8_recipe is not None
+        if fp8 or self.return_max_logit:
+            return self._unfused(call, query_layer, key_layer, value_layer, fp8, bool(fp8_output))
+        return call.fused(query_layer, key_layer, value_layer)
