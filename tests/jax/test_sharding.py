@@ -80,18 +80,26 @@ def test_composes_with_vmap_and_checkpoint(kind, spec):
 
 
 @both_kinds
-def test_one_kv_head_is_shared_and_its_gradient_summed(kind):
+@pytest.mark.parametrize(("kv_heads", "shape"), [(1, (2, 2)), (2, (1, 4))])
+def test_devices_share_a_kv_head_and_sum_its_gradient(kind, kv_heads, shape):
     function, _ = CALLS["dropout"]()
-    inputs, run = qkv(kv_heads=1), with_gradients(function)
-    found, collectives = run_sharded(run, inputs, mesh_of(kind), [ROWS, P("data"), P("data")])
+    inputs, run = qkv(kv_heads=kv_heads), with_gradients(function)
+    found, collectives = run_sharded(run, inputs, mesh_of(kind, shape), [ROWS, P("data"), P("data")])
     assert collectives == {"all-reduce"}
+    assert_close(found, jax.jit(run)(*inputs))
+
+
+def test_a_mesh_axis_may_straddle_heads_and_features():
+    function, inputs = CALLS["dropout"]()
+    inputs = [array.reshape(B, S, -1) for array in inputs]
+    run = with_gradients(lambda *inputs: function(*(array.reshape(B, S, -1, D) for array in inputs)))
+    found, _ = run_sharded(run, inputs, mesh_of("auto", (1, 4)), [ROWS] * 3)
     assert_close(found, jax.jit(run)(*inputs))
 
 
 UNSERVABLE = {
     "tokens": ((2, 2), [P(None, "data", "model")] * 3),
     "features": ((2, 2), [P("data", None, None, "model")] * 3),
-    "more devices than KV heads": ((1, 4), [ROWS, P(), P()]),
     "disagreeing": ((2, 2), [ROWS, P("model", None, "data"), P()]),
 }
 
@@ -126,7 +134,8 @@ def test_shard_map(kind, manual):
     )
     inputs = [*qkv(), normal(1, H, S, S), normal(H)]
     found, collectives = run_sharded(with_gradients(mapped), inputs, mesh, specs)
-    assert collectives == {"all-reduce"}
+    if kind == "explicit" or "model" in manual:  # an automatic axis that is left over gathers
+        assert collectives == {"all-reduce"}
     assert_close(found, jax.jit(with_gradients(attend))(*inputs))
 
 

@@ -4,56 +4,85 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from twinattn._ops.op import Axes, Shape, extents
+from twinattn._ops.op import Axes, Shape
 
 # A mesh axis is a name in JAX and an index in PyTorch.
 MeshAxes = tuple[Any, ...]
 
 
-class Splits:
-    """The axes along which the inputs and results of one call can be split."""
+def splittable(letters: str, shape: Shape) -> list[str | None]:
+    """Each axis's letter, or None if it broadcasts or the op needs it whole."""
+    return [
+        letter if letter.isalpha() and size != 1 else None
+        for letter, size in zip(letters, shape, strict=True)
+    ]
 
-    def __init__(self, axes: Axes, shapes: dict[str, Shape]) -> None:
-        self.shapes = shapes
-        # None for an axis that broadcasts, or that the op needs whole.
-        self.letters = {
-            name: [
-                letter if letter.isalpha() and size != 1 else None
-                for letter, size in zip(axes[name], shape, strict=True)
-            ]
-            for name, shape in shapes.items()
-        }
-        self.sizes: dict[str, list[int]] = {letter: [] for letter in extents(axes, shapes)}
-        for name, shape in shapes.items():
-            for letter, size in zip(self.letters[name], shape, strict=True):
-                if letter:
-                    self.sizes[letter].append(size)
 
-    def choose(
-        self, mesh_sizes: Mapping[Any, int], given: Callable[[str, int], MeshAxes]
-    ) -> dict[str, MeshAxes]:
-        """Each letter's mesh axes: those `given` for the first array that is sharded along it.
+class Split:
+    """Gives each letter the mesh axes of the first array that is sharded along it, as far as they divide it.
 
-        They must divide every size of the letter, the KV heads too; those that do not are dropped.
-        """
-        chosen: dict[str, MeshAxes] = {}
+    `given(name, axis)` says how an array is sharded now. With `may_share` there may be more devices than KV
+    heads: each device then holds them all and picks its own.
+    """
+
+    def __init__(
+        self,
+        axes: Axes,
+        shapes: dict[str, Shape],
+        mesh_sizes: Mapping[Any, int],
+        given: Callable[[str, int], MeshAxes],
+        may_share: bool = True,
+    ) -> None:
+        self.shapes, self.mesh_sizes = shapes, mesh_sizes
+        self.letters = {name: splittable(axes[name], shape) for name, shape in shapes.items()}
+        self.chosen: dict[str, MeshAxes] = {}
         for name, letters in self.letters.items():
             for axis, letter in enumerate(letters):
-                if letter is None or chosen.get(letter):
+                if letter is None or self.chosen.get(letter):
                     continue
-                taken = {mesh_axis for used in chosen.values() for mesh_axis in used}
-                mesh_axes = tuple(mesh_axis for mesh_axis in given(name, axis) if mesh_axis not in taken)
-                while any(size % math.prod(mesh_sizes[m] for m in mesh_axes) for size in self.sizes[letter]):
+                mesh_axes = tuple(
+                    mesh_axis for mesh_axis in given(name, axis) if mesh_axis not in self.used()
+                )
+                while not self._divides(letter, self._devices(mesh_axes), may_share):
                     mesh_axes = mesh_axes[:-1]
-                chosen[letter] = mesh_axes
-        return chosen
+                self.chosen[letter] = mesh_axes
 
-    def of(self, name: str, chosen: dict[str, MeshAxes]) -> list[MeshAxes]:
-        """The mesh axes of each axis of an array."""
-        return [chosen.get(letter or "", ()) for letter in self.letters[name]]
+    def used(self) -> MeshAxes:
+        return tuple(mesh_axis for mesh_axes in self.chosen.values() for mesh_axis in mesh_axes)
 
-    def summed(self, name: str, chosen: dict[str, MeshAxes]) -> MeshAxes:
+    def of(self, name: str) -> list[MeshAxes]:
+        """The mesh axes that shard each axis of an array."""
+        wanted = [self.chosen.get(letter or "", ()) for letter in self.letters[name]]
+        return [
+            () if size % self._devices(m) else m for m, size in zip(wanted, self.shapes[name], strict=True)
+        ]
+
+    def summed(self, name: str) -> MeshAxes:
         """The mesh axes along which each device holds one term of a result."""
-        return tuple(
-            m for letter, mesh_axes in chosen.items() if letter not in self.letters[name] for m in mesh_axes
-        )
+        sharding = {mesh_axis for mesh_axes in self.of(name) for mesh_axis in mesh_axes}
+        return tuple(mesh_axis for mesh_axis in self.used() if mesh_axis not in sharding)
+
+    def picks(self, name: str, coordinate: Callable[[Any], Any]) -> list[tuple[int, Any]]:
+        """Each axis that this device holds whole but works on at one index only, with that index."""
+        found = []
+        for axis, (letter, size) in enumerate(zip(self.letters[name], self.shapes[name], strict=True)):
+            mesh_axes = self.chosen.get(letter or "", ())
+            if size % self._devices(mesh_axes):
+                position = 0
+                for mesh_axis in mesh_axes:
+                    position = position * self.mesh_sizes[mesh_axis] + coordinate(mesh_axis)
+                found.append((axis, position // (self._devices(mesh_axes) // size)))
+        return found
+
+    def _devices(self, mesh_axes: MeshAxes) -> int:
+        return math.prod(self.mesh_sizes[mesh_axis] for mesh_axis in mesh_axes)
+
+    def _divides(self, letter: str, devices: int, may_share: bool) -> bool:
+        sizes = [
+            size
+            for name, shape in self.shapes.items()
+            for found, size in zip(self.letters[name], shape, strict=True)
+            if found == letter
+        ]
+        uneven = [size for size in sizes if size % devices]
+        return not uneven or (may_share and len(uneven) < len(sizes) and not any(devices % s for s in uneven))

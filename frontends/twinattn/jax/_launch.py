@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 
 from twinattn import _native
 from twinattn._ops.op import PARTS, Arrays, Axes, Op, Results, Shape
@@ -153,16 +153,21 @@ def _result_types(*operands: Any, call: Call) -> list[Any]:
     ]
 
 
-def _refuse_derivative(primals: Any, tangents: Any, *, call: Call) -> Any:
-    raise TypeError(call.op.no_derivative())
+@partial(jax.jit, static_argnames="call")
+def _compiled(*operands: jax.Array, call: Call) -> list[jax.Array]:
+    return launch.bind(*operands, call=call)
+
+
+def _run_eagerly(*operands: jax.Array, call: Call) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(*operands, call=call)
 
 
 # A primitive rather than `ffi_call`, because the scratch depends on the platform, known only when lowering.
 launch = Primitive("twinattn")
 launch.multiple_results = True
 launch.def_abstract_eval(_result_types)
-launch.def_impl(jax.jit(lambda *operands, call: launch.bind(*operands, call=call), static_argnames="call"))
-ad.primitive_jvps[launch] = _refuse_derivative
+launch.def_impl(_run_eagerly)
 _register_handlers()
 for _platform in _native.PLATFORMS:
     try:

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from twinattn._ops.op import Arrays, Numbers, Op, missing_positions
 from twinattn.jax._launch import Call
-from twinattn.jax._sharding import run_sharded
+from twinattn.jax._sharding import run_sharded, vary_alike
 
 
 class Operator:
@@ -31,32 +31,18 @@ def _call_of(op: Op, arrays: Arrays, numbers: Numbers, wanted: tuple[str, ...]) 
     return Call(op, inputs, tuple(op.own_numbers(numbers).items()), wanted)
 
 
-def _varying_axes(array: jax.Array) -> frozenset[Any]:
-    return jax.typeof(array).manual_axis_type.varying
-
-
-def _vary_alike(arrays: Arrays) -> Arrays:
-    """Inside `shard_map`. The cast's own gradient sums over the devices that shared an input."""
-    varying = frozenset().union(*map(_varying_axes, arrays.values()))
-    return {
-        name: jax.lax.pcast(array, tuple(missing), to="varying")
-        if (missing := varying - _varying_axes(array))
-        else array
-        for name, array in arrays.items()
-    }
-
-
 @partial(jax.jit, static_argnums=0, inline=True)
 def _compiled(call: Call, *operands: jax.Array) -> list[jax.Array]:
     op, numbers = call.op, dict(call.numbers)
     arrays = dict(zip(call.inputs, operands, strict=True))
     for name, size in missing_positions(op, arrays, op.axes(arrays, numbers)).items():
         arrays[name] = jnp.arange(size, dtype=jnp.int32)
-    arrays = _vary_alike(
-        {name: a if op.differentiates(name) else jax.lax.stop_gradient(a) for name, a in arrays.items()}
-    )
     call = _call_of(op, arrays, numbers, call.wanted)
-    return (_differentiable if op.backward else _mappable)(call, *(arrays[name] for name in call.inputs))
+    inputs = [
+        arrays[name] if op.differentiates(name) else jax.lax.stop_gradient(arrays[name])
+        for name in call.inputs
+    ]
+    return (_differentiable if op.backward else _underivable)(call, *vary_alike(inputs))
 
 
 def _mappable(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -75,7 +61,7 @@ def _mappable(call: Call, *operands: jax.Array) -> list[jax.Array]:
 
 def _run(op: Op, arrays: Arrays, numbers: Numbers, wanted: tuple[str, ...]) -> Arrays:
     call = _call_of(op, arrays, numbers, wanted)
-    return dict(zip(wanted, _mappable(call, *(arrays[name] for name in call.inputs)), strict=True))
+    return dict(zip(wanted, _underivable(call, *(arrays[name] for name in call.inputs)), strict=True))
 
 
 def _forward(call: Call, *primals: Any) -> tuple[list[jax.Array], Any]:
@@ -108,5 +94,11 @@ def _backward(call: Call, residuals: Any, cotangents: list[Any]) -> tuple[jax.Ar
     return tuple(gradients.get("d" + name) for name in call.inputs)
 
 
+def _refuse_derivative(call: Call, primals: Any, tangents: Any) -> Any:
+    raise TypeError(call.op.no_derivative())
+
+
+_underivable = jax.custom_jvp(_mappable, nondiff_argnums=(0,))
+_underivable.defjvp(_refuse_derivative)
 _differentiable = jax.custom_vjp(_mappable, nondiff_argnums=(0,))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,89 +1,98 @@
 """Splits a call over a mesh along the axes that its op names, and gathers the others."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    CompoundFactor,
-    SdyShardingRule,
-    custom_partitioning,
-)
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from twinattn._ops.sharding import MeshAxes, Splits
+from twinattn._ops.op import Shape
+from twinattn._ops.sharding import MeshAxes, Split, splittable
 from twinattn.jax._batching import run_stacked
 from twinattn.jax._launch import Call
 
 
-def _splits(call: Call, operands: Sequence[Any]) -> Splits:
+def _shapes(call: Call, operands: Sequence[Any]) -> dict[str, Shape]:
     """The name of an updated input stands for its result too."""
     shapes = {name: operand.shape for name, operand in zip(call.inputs, operands, strict=True)}
-    return Splits(
-        call.axes(operands), shapes | {name: shape for name, (shape, _) in call.results(operands).items()}
-    )
+    return shapes | {name: shape for name, (shape, _) in call.results(operands).items()}
 
 
-def _choose(splits: Splits, mesh: Any, specs: dict[str, PartitionSpec]) -> dict[str, MeshAxes]:
-    def given(name: str, axis: int) -> MeshAxes:
-        spec = tuple(specs.get(name, ()))
-        entry = spec[axis] if axis < len(spec) else None
-        return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-
-    return splits.choose(mesh.shape, given)
+def _split(call: Call, operands: Sequence[Any], mesh: Any, given: Callable[[str, int], MeshAxes]) -> Split:
+    return Split(call.axes(operands), _shapes(call, operands), mesh.shape, given)
 
 
-def _spec(splits: Splits, name: str, chosen: dict[str, MeshAxes]) -> PartitionSpec:
-    return PartitionSpec(*(mesh_axes or None for mesh_axes in splits.of(name, chosen)))
+def _spec(split: Split, name: str) -> PartitionSpec:
+    return PartitionSpec(*(mesh_axes or None for mesh_axes in split.of(name)))
+
+
+def _run_shard(call: Call, split: Split, *shards: jax.Array) -> list[jax.Array]:
+    picked = []
+    for name, shard in zip(call.inputs, shards, strict=True):
+        for axis, index in split.picks(name, jax.lax.axis_index):
+            shard = jax.lax.dynamic_slice_in_dim(shard, index, 1, axis)
+        picked.append(shard)
+    totals = []
+    for name, result in zip(call.wanted, run_stacked(call, *picked), strict=True):
+        for axis, index in split.picks(name, jax.lax.axis_index):
+            zeros = jnp.zeros_like(result).repeat(split.shapes[name][axis], axis)
+            result = jax.lax.dynamic_update_slice_in_dim(zeros, result, index, axis)
+        if summed := split.summed(name):
+            wide = jnp.promote_types(result.dtype, jnp.float32)
+            result = jax.lax.psum(result.astype(wide), summed).astype(result.dtype)
+        totals.append(result)
+    return totals
 
 
 def _propagation_rule(call: Call, operands: Sequence[Any]) -> SdyShardingRule:
-    """Query heads are the KV heads times a group."""
-    splits = _splits(call, operands)
-    mappings, unsplit, groups = [], [], {}
-    for index, name in enumerate((*call.inputs, *call.wanted)):
-        factors: list[Any] = []
-        for axis, (letter, size) in enumerate(zip(splits.letters[name], splits.shapes[name], strict=True)):
-            pieces = math.gcd(*splits.sizes[letter]) if letter else 1
-            if letter is None or pieces <= 1:
-                unsplit.append(f"whole_{index}_{axis}")
-                factors.append(unsplit[-1])
-            elif size == pieces:
-                factors.append(letter)
-            else:
-                groups[f"{letter}_group"] = size // pieces
-                factors.append(CompoundFactor(letter, f"{letter}_group"))
-        mappings.append(ArrayMapping(*factors))
+    """Axes of one letter and size are sharded alike."""
+    axes, shapes = call.axes(operands), _shapes(call, operands)
+    mappings = [
+        ArrayMapping(
+            *(
+                f"{letter}_{shapes[name][axis]}" if letter else f"whole_{index}_{axis}"
+                for axis, letter in enumerate(splittable(axes[name], shapes[name]))
+            )
+        )
+        for index, name in enumerate((*call.inputs, *call.wanted))
+    ]
+    whole = tuple(factor for mapping in mappings for factor in mapping if factor.startswith("whole"))
     count = len(operands)
-    return SdyShardingRule(
-        tuple(mappings[:count]), tuple(mappings[count:]), need_replication_factors=tuple(unsplit), **groups
-    )
+    return SdyShardingRule(tuple(mappings[:count]), tuple(mappings[count:]), need_replication_factors=whole)
+
+
+def _mesh_axes_of(array: Any, axis: int, mesh: Any) -> MeshAxes:
+    """Reads them off the devices' slices: XLA may use part of a mesh axis, which no spec can say."""
+    slices = array.sharding.devices_indices_map(tuple(size * mesh.size for size in array.shape))
+    steps = {}
+    for position, name in enumerate(mesh.axis_names):
+        line = mesh.devices[
+            tuple(slice(None) if other == position else 0 for other in range(mesh.devices.ndim))
+        ]
+        starts = [slices[device][axis].start or 0 for device in line]
+        if len(set(starts)) == len(starts) > 1:
+            steps[name] = abs(starts[1] - starts[0])
+    return tuple(sorted(steps, key=steps.__getitem__, reverse=True))
 
 
 def _partition(call: Call, mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
-    splits = _splits(call, operands)
     if mesh.empty:
         raise ValueError(f"{call.op.name}: sharded inputs must have a NamedSharding")
     arrays = dict(zip(call.wanted, results, strict=False)) | dict(zip(call.inputs, operands, strict=True))
-    chosen = _choose(splits, mesh, {name: array.sharding.spec for name, array in arrays.items()})
-
-    def run_shard(*shards: jax.Array) -> list[jax.Array]:
-        totals = []
-        for name, result in zip(call.wanted, run_stacked(call, *shards), strict=True):
-            if summed := splits.summed(name, chosen):
-                wide = jnp.promote_types(result.dtype, jnp.float32)
-                result = jax.lax.psum(result.astype(wide), summed).astype(result.dtype)
-            totals.append(result)
-        return totals
+    split = _split(
+        call,
+        operands,
+        mesh,
+        lambda name, axis: _mesh_axes_of(arrays[name], axis, mesh) if name in arrays else (),
+    )
 
     def shardings(names: Sequence[str]) -> list[NamedSharding]:
-        return [NamedSharding(mesh, _spec(splits, name, chosen)) for name in names]
+        return [NamedSharding(mesh, _spec(split, name)) for name in names]
 
-    return mesh, run_shard, shardings(call.wanted), tuple(shardings(call.inputs))
+    return mesh, partial(_run_shard, call, split), shardings(call.wanted), tuple(shardings(call.inputs))
 
 
 def _run_automatic(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -92,24 +101,56 @@ def _run_automatic(call: Call, *operands: jax.Array) -> list[jax.Array]:
         partial(_partition, call),
         infer_sharding_from_operands=lambda mesh, shapes, _: _partition(call, mesh, shapes, ())[2],
         sharding_rule=_propagation_rule(call, operands),
+        decode_shardings=False,
     )
     return partitioned(*operands)
 
 
+def _run_manual(call: Call, split: Split, mesh: Any, *operands: jax.Array) -> list[jax.Array]:
+    """Maps the axes that an enclosing `shard_map` left, where `custom_partitioning` does not work."""
+    specs = tuple(_spec(split, name) for name in call.inputs)
+    if mesh.explicit_axes:
+        operands = jax.sharding.reshard(operands, specs)
+
+    def run(*shards: jax.Array) -> list[jax.Array]:
+        return _run_shard(call, split, *vary_alike(shards))
+
+    results = [_spec(split, name) for name in call.wanted]
+    left = {*mesh.explicit_axes, *mesh.auto_axes}
+    return jax.shard_map(run, in_specs=specs, out_specs=results, axis_names=left)(*operands)
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`. The cast's own gradient sums over the devices that shared an input."""
+    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    joint = frozenset().union(*own)
+    return [
+        array if varying == joint else jax.lax.pcast(array, tuple(joint - varying), to="varying")
+        for array, varying in zip(arrays, own, strict=True)
+    ]
+
+
 def run_sharded(call: Call, *operands: jax.Array) -> list[jax.Array]:
     shardings = [jax.typeof(operand).sharding for operand in operands]
-    mesh = next((sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes), None)
-    if mesh is None:
+    meshes = (jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    if not mesh.explicit_axes and not (mesh.manual_axes and mesh.auto_axes):
         return _run_automatic(call, *operands)
 
+    specs = {name: tuple(sharding.spec) for name, sharding in zip(call.inputs, shardings, strict=True)}
+
+    def given(name: str, axis: int) -> MeshAxes:
+        entry = specs[name][axis] if name in specs else None
+        return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
     # With explicit axes, sharding is part of a result's type. A gradient or an update has its input's.
-    splits = _splits(call, operands)
-    given = {name: sharding.spec for name, sharding in zip(call.inputs, shardings, strict=True)}
-    chosen, results = _choose(splits, mesh, given), []
+    split, types = _split(call, operands, mesh, given), []
     for name in call.wanted:
-        spec = _spec(splits, name, chosen)
-        if (source := given.get(name, given.get(name.removeprefix("d")))) is not None:
-            spec = PartitionSpec(*tuple(spec)[: call.stacked], *tuple(source)[call.stacked :])
-        results.append(NamedSharding(mesh, spec))
-    run = partial(_run_automatic, call)
-    return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)(*operands)
+        spec = tuple(_spec(split, name))
+        source = specs.get(name, specs.get(name.removeprefix("d"), spec))
+        types.append(NamedSharding(mesh, PartitionSpec(*spec[: call.stacked], *source[call.stacked :])))
+    if not mesh.manual_axes:
+        run = partial(_run_automatic, call)
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=types)(*operands)
+    results = _run_manual(call, split, mesh, *operands)
+    return jax.sharding.reshard(results, types) if mesh.explicit_axes else results

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from twinattn._ops.op import missing_positions, shapes_of
-from twinattn._ops.sharding import MeshAxes, Splits
+from twinattn._ops.sharding import MeshAxes, Split
 
 if TYPE_CHECKING:
     from twinattn.torch._operator import Operator
@@ -50,32 +50,36 @@ def _run_sharded(operator: "Operator", overload: Any, *dispatch: Any) -> list[to
     for name, size in missing_positions(op, tensors, axes).items():
         tensors[name] = torch.arange(size, device=tensors["seed"].device)
     described = op.describe(tensors, numbers)
-    splits = Splits(axes, shapes_of(tensors) | {name: described[name][0] for name in wanted})
+    shapes = shapes_of(tensors) | {name: described[name][0] for name in wanted}
 
     def given(name: str, axis: int) -> MeshAxes:
         placements = getattr(tensors.get(name), "placements", ())
-        return tuple(
-            m for m, placement in enumerate(placements) if type(placement) is Shard and placement.dim == axis
-        )
+        return tuple(m for m, held in enumerate(placements) if type(held) is Shard and held.dim == axis)
 
-    chosen = splits.choose(dict(enumerate(mesh.shape)), given)
+    split = Split(axes, shapes, dict(enumerate(mesh.shape)), given, may_share=not written)
 
     def placements(name: str, is_result: bool = False) -> list[Any]:
-        found: dict[int, Any] = dict.fromkeys(splits.summed(name, chosen) if is_result else (), Partial())
-        found |= {m: Shard(axis) for axis, mesh_axes in enumerate(splits.of(name, chosen)) for m in mesh_axes}
+        found: dict[int, Any] = dict.fromkeys(split.summed(name) if is_result else (), Partial())
+        found |= {m: Shard(axis) for axis, mesh_axes in enumerate(split.of(name)) for m in mesh_axes}
         return [found.get(m, Replicate()) for m in range(mesh.ndim)]
 
-    def local(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def local(name: str, tensor: Any) -> torch.Tensor:
         if not isinstance(tensor, DTensor):
             # A plain tensor counts as replicated. Ranks that compute the same shard must agree on a seed.
-            split = {m for mesh_axes in chosen.values() for m in mesh_axes}
             held = [
-                Partial("max") if name == "seed" and m not in split else Replicate() for m in range(mesh.ndim)
+                Partial("max") if name == "seed" and m not in split.used() else Replicate()
+                for m in range(mesh.ndim)
             ]
             tensor = DTensor.from_local(tensor, mesh, held, run_check=False)
-        return _waited(tensor.redistribute(mesh, placements(name)).to_local())
+        shard = _waited(tensor.redistribute(mesh, placements(name)).to_local())
+        for axis, index in split.picks(name, mesh.get_local_rank):
+            shard = shard.narrow(axis, index, 1)
+        return shard
 
     def distributed(name: str, shard: torch.Tensor) -> Any:
+        for axis, index in split.picks(name, mesh.get_local_rank):
+            zeros = torch.zeros_like(shard)
+            shard = torch.cat([shard if i == index else zeros for i in range(shapes[name][axis])], axis)
         return DTensor.from_local(shard, mesh, placements(name, is_result=True), run_check=False)
 
     shards = {name: local(name, tensor) for name, tensor in tensors.items()}
