@@ -1,5 +1,6 @@
 #include "kernels/cpu/parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -73,6 +74,7 @@ struct Job {
   void work() {
     const DefaultFloatMode mode;
     const int worker = next_worker++;
+    if (worker >= threads) return;
     for (int64_t task; (task = next_task++) < tasks;) function(state, task, worker);
   }
 };
@@ -142,15 +144,53 @@ class Pool {
   int size_ = 0;
 };
 
+// The OpenMP runtime that the framework has loaded; we never load one. Its threads spin for milliseconds
+// after each of the framework's ops, and would take the cores from threads of our own.
+class BorrowedOpenMp {
+ public:
+  bool run(Job& job) {
+    static const auto parallel = find<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel");
+    if (!parallel || forked_) return false;
+    if (!pause_) pause_ = find<int(int)>("omp_pause_resource_all");
+    // The usual team, whatever the job needs: a smaller one would end the other threads.
+    parallel([](void* shared) { static_cast<Job*>(shared)->work(); }, &job, 0, 0);
+    return true;
+  }
+
+  // GNU OpenMP hangs in a child that inherits a team, and this one may exist only because of us.
+  void before_fork() {
+    constexpr int kPauseSoft = 1;
+    if (const auto pause = pause_.load(); pause && !forked_) pause(kPauseSoft);
+  }
+  void in_child() { forked_ = true; }
+
+ private:
+  template <class Function>
+  static Function* find(const char* name) {
+    return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+  }
+
+  std::atomic<int (*)(int)> pause_{nullptr};
+  bool forked_ = false;
+};
+
+BorrowedOpenMp openmp;
 // Never destroyed, since its threads outlive main. A forked child has none of them, and starts afresh.
 Pool* pool = new Pool;
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+
+void after_fork() {
+  openmp.in_child();
+  pool = new Pool;
+}
+
+[[maybe_unused]] const int kForkHandlers = pthread_atfork([] { openmp.before_fork(); }, nullptr, after_fork);
 
 }  // namespace
 
 void run_tasks(const Context& context, int64_t tasks, TaskFunction function, const void* state) {
   Job job{function, state, tasks, int(std::min<int64_t>(context.threads, tasks))};
   if (job.threads <= 1) return job.work();
+  if (context.framework_uses_openmp && !getenv("OWN") && openmp.run(job)) return;
   pool->run(job);
 }
 

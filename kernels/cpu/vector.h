@@ -164,21 +164,5 @@ TWINATTN_INLINE void transpose(V (&rows)[Lanes]) {
   }
 }
 
-// Lane n of the result is the sum of rows[n]'s lanes. The rows are overwritten.
-template <class V, int Lanes, int Step = Lanes / 2>
-TWINATTN_INLINE V reduce_sums(V (&rows)[Lanes]) {
-  if constexpr (Step == 0) {
-    return rows[0];
-  } else {
-#pragma GCC unroll 16
-    for (int row = 0; row < Step; ++row) {
-      const V a = rows[row], b = rows[row + Step];
-      rows[row] = detail::shuffle<detail::Blocks<Step, false>>(a, b) +
-                  detail::shuffle<detail::Blocks<Step, true>>(a, b);
-    }
-    return reduce_sums<V, Lanes, Step / 2>(rows);
-  }
-}
-
 }  // namespace TWINATTN_ISA
 }  // namespace twinattn::cpu

@@ -61,6 +61,7 @@ class BackwardWorker {
           load_keys(block, first);
           wait_for_turn(first + kTile);
           load_sums(block, first);
+          foresee(block, first + kTile);
         }
         loaded = true;
         attend(states_[index], visible);
@@ -124,6 +125,11 @@ class BackwardWorker {
     load_rows<PlainMath<T>>(sum_rows(block, shared_.dk_sums, p_.head_size, first), dk_);
     load_rows<PlainMath<T>>(sum_rows(block, shared_.dv_sums, p_.value_size, first), dv_);
   }
+  void foresee(const Block& block, int first) const {
+    block.foresee_keys(p_, first, gradient_.ahead);
+    sum_rows(block, shared_.dk_sums, p_.head_size, first).foresee(gradient_.ahead);
+    sum_rows(block, shared_.dv_sums, p_.value_size, first).foresee(gradient_.ahead);
+  }
   void store_sums(const Block& block, int first) const {
     store_rows(sum_rows(block, shared_.dk_sums, p_.head_size, first), dk_);
     store_rows(sum_rows(block, shared_.dv_sums, p_.value_size, first), dv_);
@@ -138,11 +144,11 @@ class BackwardWorker {
     const int first = visible.keys.begin, keys = visible.keys.end - first;
     const int lanes = state.tile.count, depth = ceil_div(lanes, kDepth);
     const Update<T> add{Update<T>::add};
-    multiply<Math>(
-        {weights_.from(first), state.dout_stacked, dv_.from(first), keys, p_.value_size, depth, add});
-    multiply<Math>({dscores_.from(first), state.q_stacked, dk_.from(first), keys, p_.head_size, depth, add});
-    multiply<Math>({k_stacked_.from(first / kDepth).transposed(), dscores_stacked_.from(first / kDepth),
-                    state.dq, round_up(p_.head_size, 2), lanes, keys / kDepth, add});
+    multiply<Math>(weights_.from(first), state.dout_stacked, dv_.from(first), {keys, p_.value_size, depth},
+                   add);
+    multiply<Math>(dscores_.from(first), state.q_stacked, dk_.from(first), {keys, p_.head_size, depth}, add);
+    multiply<Math>(k_stacked_.from(first / kDepth).transposed(), dscores_stacked_.from(first / kDepth),
+                   state.dq, {round_up(p_.head_size, 2), lanes, keys / kDepth}, add);
   }
 
   // Fills the weights, and the gradient of q.k.
@@ -177,29 +183,22 @@ class BackwardWorker {
   State states_[kBlockTiles];
 };
 
-// Dense (batch, head, token, feature) scratch.
+// Dense (batch, head, token, feature) scratch. Its last row too can be read in whole vectors.
 template <class T>
 Rows scratch_rows(const Params& p, Context& context, int64_t tokens, int64_t heads, int64_t size) {
   const int64_t sequence = heads * tokens * size;
-  return {context.scratch<T>(p.cu_seqlens_q ? sequence : p.batch * sequence), p.cu_seqlens_q ? 0 : sequence,
+  return {context.scratch<T>((p.cu_seqlens_q ? 1 : p.batch) * sequence + 16), p.cu_seqlens_q ? 0 : sequence,
           size, tokens * size, 1};
 }
 
+// The sums are dense, and a tile of them is what store_rows takes.
 void round_sums(const Params& p, const Rows& sums, const Rows& result, int size, int b, Range tokens) {
-  with_element(p.dtype, [&](auto element) {
-    using Element = decltype(element);
-    if constexpr (sizeof(Element) == 2) {
-      const int64_t stride = result.feature_stride;
-      for (int h = 0; h < p.kv_heads; ++h) {
-        for (int token = tokens.begin; token < tokens.end; ++token) {
-          for (int first = 0; first < size; first += kLanes<float>) {
-            store_rounded(result.row<Element>(b, token, h) + first * stride, stride, size - first,
-                          load_widened(sums.row<float>(b, token, h) + first, 1, size - first));
-          }
-        }
-      }
-    }
-  });
+  RowList list(p.dtype, size, result.feature_stride, tokens.end - tokens.begin);
+  for (int h = 0; h < p.kv_heads; ++h) {
+    for (int index = 0; index < list.count; ++index)
+      list.rows[index] = result.row<uint16_t>(b, tokens.begin + index, h);
+    store_rows<float>(list, {sums.row<float>(b, tokens.begin, h), size});
+  }
 }
 
 template <class Math>

@@ -1,6 +1,6 @@
 // Few queries against many keys. Here the lanes hold keys, and a task takes a stretch of the keys for several
 // KV heads, which lie side by side in a cache. The stretches' results are then merged in order.
-#include "kernels/attention/cpu/schedule.h"
+#include "kernels/attention/cpu/query_tile.h"
 #include "kernels/attention/online_softmax.h"
 #include "kernels/attention/score.h"
 #include "kernels/cpu/math.h"
@@ -8,7 +8,8 @@
 namespace twinattn::attention::cpu {
 namespace {
 
-constexpr int kKeyTile = 32;
+// A task reads at most this much of each token, so that a tile of keys and one of values fit the cache.
+constexpr int kTokenBytes = 4096, kMostHeads = 32;
 constexpr int kShortestSplit = 512, kMostSplits = 32;
 
 // How a sequence's keys are cut up. Even one with no keys has a split.
@@ -18,7 +19,7 @@ struct Splits {
 
   Splits(const Params& p, const Sequence& s) : keys(keys_of_any(p, s, 0, s.q_length)) {
     if (keys.empty()) keys = {0, 0};
-    length = greater(round_up(ceil_div(keys.end - keys.begin, kMostSplits), kKeyTile), kShortestSplit);
+    length = greater(round_up(ceil_div(keys.end - keys.begin, kMostSplits), kTile), kShortestSplit);
     count = greater(ceil_div(keys.end - keys.begin, length), 1);
     if (s.q_length == 0 || s.q_length > most_decoded_queries(p)) count = 0;
   }
@@ -29,8 +30,11 @@ struct Splits {
 };
 
 // The most rows that one KV head has, made even for the matrix product.
-int rows_per_head(const Params& p) {
-  return round_up(lesser(most_decoded_queries(p), p.q_tokens) * p.group, 2);
+int rows_per_head(const Params& p) { return round_up(most_decoded_queries(p) * p.group, 2); }
+
+int most_heads(const Params& p) {
+  return clamp(kTokenBytes / (greater(p.head_size, p.value_size) * size_of(p.dtype)), 1,
+               lesser(p.kv_heads, kMostHeads));
 }
 
 // The online softmax of each (split, KV head, row).
@@ -43,8 +47,9 @@ struct Partials {
   Partials(const Params& p, Context& context)
       : head_rows(rows_per_head(p)), split_rows(head_rows * p.kv_heads) {
     const int64_t sequences = p.cu_seqlens_q ? lesser(p.batch, p.q_tokens) : p.batch;
-    const int64_t rows =
-        sequences * clamp(ceil_div(p.kv_tokens, kShortestSplit), 1, kMostSplits) * split_rows;
+    int64_t splits = sequences * clamp(ceil_div(p.kv_tokens, kShortestSplit), 1, kMostSplits);
+    if (p.cu_seqlens_k) splits = lesser(splits, sequences + p.kv_tokens / kShortestSplit);
+    const int64_t rows = splits * split_rows;
     out = allocate_rows<T>(context, p.value_size, rows);
     maxima = context.scratch<T>(rows);
     sums = context.scratch<T>(rows);
@@ -56,107 +61,137 @@ template <class Math>
 class DecodeWorker {
   using T = typename Math::Real;
   using Word = typename Math::Word;
-  static constexpr int kWidth = kLanes<T>, kVectors = kKeyTile / kWidth;
+  static constexpr int kWidth = kLanes<T>;
 
  public:
   DecodeWorker(Context& arena, const Params& p, const Partials<T>& partials)
       : p_(p),
         partials_(partials),
-        q_rows_(allocate_rows<Word>(arena, p.head_size, partials.split_rows)),
-        k_rows_(allocate_rows<Word>(arena, p.head_size, kKeyTile)),
-        v_stacked_(allocate_rows<Word>(arena, p.value_size, kKeyTile)),
-        weights_(allocate_rows<Word>(arena, kKeyTile, partials.head_rows)),
-        rows_(0) {}
+        q_rows_(allocate_rows<Word>(arena, p.head_size, most_heads(p) * partials.head_rows)),
+        k_columns_(allocate_columns<Word>(arena, p.head_size)),
+        v_stacked_(allocate_rows<Word>(arena, p.value_size)),
+        scores_(allocate_rows<T>(arena, kTile, partials.head_rows)),
+        bias_(allocate_rows<T>(arena, kTile, p.bias ? partials.head_rows : 0)),
+        weights_(allocate_rows<Word>(arena, kTile, most_heads(p) * partials.head_rows)) {}
 
   void run(int b, const Sequence& s, int64_t split, Range keys, Range kv_heads) {
-    rows_ = s.q_length * p_.group;
-    clear(weights_.data, partials_.head_rows * weights_.row_stride);
-    for (int kv_head = kv_heads.begin; kv_head < kv_heads.end; ++kv_head) start(b, s, split, kv_head);
-    for (int first = keys.begin; first < keys.end; first += kKeyTile) {
-      const Range tile{first, lesser(first + kKeyTile, keys.end)};
-      for (int kv_head = kv_heads.begin; kv_head < kv_heads.end; ++kv_head) {
-        RowList k = key_rows(p_, s, b, kv_head, p_.k, p_.dtype, p_.head_size, first, tile);
-        while (k.count < kKeyTile) k.rows[k.count++] = nullptr;
-        load_rows<Math>(k, k_rows_);
-        const int64_t state = partials_.first_row(split, kv_head);
-        for (int row = 0; row < rows_; ++row) weigh(b, s, kv_head, row, tile, state + row);
+    const int heads = kv_heads.end - kv_heads.begin;
+    auto rows_of = [&](const Rows& tensor, int size, int head, int first) {
+      return key_rows(p_, s, b, kv_heads.begin + head, tensor, p_.dtype, size, first, keys);
+    };
+    auto foresee = [&](const Rows& tensor, int size, int first) {
+      ahead_.finish();
+      ahead_.reset();
+      // Where the heads lie apart, each one's rows are consecutive and the processor needs no help.
+      if (heads == 1 || tensor.head_stride == size) rows_of(tensor, size, 0, first).foresee(ahead_, heads);
+    };
+    auto select = [&](int head) {
+      tile_.locate(p_, s, {b, (kv_heads.begin + head) * p_.group, p_.group, 0});
+      slot_ = head * partials_.head_rows;
+      state_ = partials_.first_row(split, kv_heads.begin + head);
+    };
 
-        const RowList v = key_rows(p_, s, b, kv_head, p_.v, p_.dtype, p_.value_size, first, tile);
-        load_stacked<Math>(v, v_stacked_);
-        multiply<Math>({weights_,
-                        v_stacked_,
-                        partials_.out.from(state),
-                        round_up(rows_, 2),
-                        p_.value_size,
-                        v.count / Math::kDepth,
-                        {Update<T>::add}});
+    for (int head = 0; head < heads; ++head) select(head), start();
+    for (int first = keys.begin; first < keys.end; first += kTile) {
+      int counts[kMostHeads];
+      foresee(p_.v, p_.value_size, first);
+      for (int head = 0; head < heads; ++head) {
+        select(head);
+        const Visibility visible(p_, tile_, first);
+        counts[head] = visible.keys.end;
+        if (counts[head]) score(rows_of(p_.k, p_.head_size, head, first), visible);
+      }
+      foresee(p_.k, p_.head_size, first + kTile);
+      for (int head = 0; head < heads; ++head) {
+        select(head);
+        if (counts[head]) accumulate(rows_of(p_.v, p_.value_size, head, first), counts[head]);
       }
     }
   }
 
  private:
-  void start(int b, const Sequence& s, int64_t split, int kv_head) const {
-    const int64_t state = partials_.first_row(split, kv_head);
-    clear(partials_.out.row(state), partials_.head_rows * partials_.out.row_stride);
-    for (int row = 0; row < rows_; ++row) {
-      partials_.maxima[state + row] = -kInfinity;
-      partials_.sums[state + row] = 0;
-      RowList q(p_.dtype, p_.head_size, p_.q.feature_stride, 1);
-      const int64_t offset = p_.q.offset(b, s.q_start + row / p_.group, kv_head * p_.group + row % p_.group);
-      q.rows[0] = element_at(p_.q.data, p_.dtype, offset);
-      load_rows<Math>(q, q_rows_.from(partials_.first_row(0, kv_head) + row));
+  int rows() const { return round_up(tile_.count, 2); }
+
+  void start() const {
+    load_rows<Math>(tile_.rows(p_.q, p_.dtype, p_.head_size).part(0, rows()), q_rows_.from(slot_));
+    clear(weights_.row(slot_), rows() * weights_.row_stride);
+    clear(partials_.out.row(state_), rows() * partials_.out.row_stride);
+    for (int row = 0; row < rows(); ++row) {
+      partials_.maxima[state_ + row] = -kInfinity;
+      partials_.sums[state_ + row] = 0;
     }
   }
 
-  // A query's products with one vector's worth of keys.
-  TWINATTN_INLINE Vec<T> products(const Word* q, Matrix<Word> k) const {
-    Vec<T> sums[kWidth] = {};
-    const int words = ceil_div(p_.head_size, Math::kDepth);
-    int word = 0;
-    do {
-      const Vec<Word> query = load(q + word);
-#pragma GCC unroll 16
-      for (int key = 0; key < kWidth; ++key) sums[key] = Math::dot(sums[key], query, load(k.row(key) + word));
-    } while ((word += kWidth) < words);
-    return reduce_sums(sums);
+  void score(const RowList& k, const Visibility& visible) {
+    load_columns<Math>(k, k_columns_, &ahead_);
+    // The very sums of the query tiles, which a backward pass will recompute.
+    multiply<Math>(q_rows_.from(slot_), k_columns_, scores_,
+                   {rows(), visible.keys.end, ceil_div(p_.head_size, Math::kDepth)},
+                   {Update<T>::assign, p_.scale.as<T>()}, &ahead_);
+    if (p_.bias) load_rows<PlainMath<T>>(tile_.rows(p_.bias, visible.first_key), bias_);
+    for (int row = 0; row < tile_.count; ++row) {
+      ahead_.fetch(16);
+      weigh(row, finish_scores(row, visible), visible.keys.end);
+    }
+  }
+
+  void accumulate(const RowList& v, int keys) {
+    multiply<Math>(weights_.from(slot_), values(v), partials_.out.from(state_),
+                   {rows(), p_.value_size, keys / Math::kDepth}, {Update<T>::add}, &ahead_);
+  }
+
+  // Evenly spaced rows of Words need no copy.
+  Matrix<Word> values(const RowList& list) {
+    if (Math::kDepth == 1 && list.holds_vectors_of<Math>() && !p_.page_table && list.rows[list.count - 1]) {
+      return {list.at<Word>(0), p_.v.token_stride};
+    }
+    load_stacked<Math>(list, v_stacked_, &ahead_);
+    return v_stacked_;
+  }
+
+  // Applies the score rules to one row, and returns its largest score.
+  T finish_scores(int row, const Visibility& visible) const {
+    using Bits = std::make_unsigned_t<LaneOf<Mask<T>>>;
+    const uint64_t seen = visible.seen_by(row);
+    const T softcap = p_.softcap.as<T>();
+    const int position = tile_.queries[row] + tile_.sequence.offset - visible.first_key;
+    T* scores = scores_.row(row);
+    Vec<T> largest = splat(T(-kInfinity));
+    for (int key = 0; key < visible.keys.end; key += kWidth) {
+      Vec<T> score = load(scores + key);
+      if (softcap != 0) score = softcap_value(vector_tanh(score / softcap), softcap);
+      if (p_.bias) score = add_bias(score, load(bias_.row(row) + key));
+      if (p_.alibi_slopes) {
+        const Vec<T> distance =
+            __builtin_convertvector((position - key - lane_indices<int, kWidth>()), Vec<T>);
+        score = add_alibi(score, p_.alibi_slopes.at<T>(tile_.b, tile_.heads[row]), distance);
+      }
+      score = (Bits(seen >> key) & 1 << lane_indices<Bits>()) != 0 ? score : splat(T(-kInfinity));
+      store(scores + key, score);
+      largest = maximum(largest, score);
+    }
+    return reduce_max(largest);
   }
 
   // One step of one row's online softmax.
-  void weigh(int b, const Sequence& s, int kv_head, int row, Range tile, int64_t state) const {
-    const int i = row / p_.group, h = kv_head * p_.group + row % p_.group;
-    const Range seen = keys_of_query(p_, s, i);
-    const T begin = T(greater(seen.begin, tile.begin) - tile.begin);
-    const T end = T(clamp(seen.end, tile.begin, tile.end) - tile.begin), softcap = p_.softcap.as<T>();
-    const Word* q = q_rows_.row(partials_.first_row(0, kv_head) + row);
-
-    const T before = partials_.maxima[state];
-    Vec<T> scores[kVectors], largest = splat(before);
-    for (int v = 0; v < kVectors; ++v) {
-      const auto indices = lane_indices<int, kWidth>() + v * kWidth;
-      Vec<T> score = products(q, k_rows_.from(v * kWidth)) * p_.scale.as<T>();
-      if (softcap != 0) score = softcap_value(vector_tanh(score / softcap), softcap);
-      if (p_.alibi_slopes) {
-        const Vec<T> distance = __builtin_convertvector(i + s.offset - tile.begin - indices, Vec<T>);
-        score = add_alibi(score, p_.alibi_slopes.at<T>(b, h), distance);
-      }
-      const Vec<T> key = __builtin_convertvector(indices, Vec<T>);
-      scores[v] = (key >= begin) & (key < end) ? score : splat(T(-kInfinity));
-      largest = maximum(largest, scores[v]);
-    }
-
-    const T after = reduce_max(largest), shift = finite_maximum(after);
-    if (after != before) {
-      const Vec<T> rescale = vector_exp(splat(before - shift));
+  void weigh(int row, T largest, int keys) const {
+    const int64_t state = state_ + row;
+    T& row_maximum = partials_.maxima[state];
+    if (largest > row_maximum) {
+      const Vec<T> rescale = vector_exp(splat(row_maximum - largest));
       T* out = partials_.out.row(state);
       for (int first = 0; first < p_.value_size; first += kWidth)
         store(out + first, load(out + first) * rescale);
       partials_.sums[state] *= rescale[0];
-      partials_.maxima[state] = after;
+      row_maximum = largest;
     }
+    const T shift = finite_maximum(row_maximum);
+    const T* scores = scores_.row(row);
+    Word* weights = weights_.row(slot_ + row);
     Vec<T> sum{};
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec<T> weight = vector_exp(scores[v] - shift);
-      Math::store_along(weights_.row(row) + v * kWidth / Math::kDepth, weight);
+    for (int key = 0; key < keys; key += kWidth) {
+      const Vec<T> weight = vector_exp(load(scores + key) - shift);
+      Math::store_along(weights + key / Math::kDepth, weight);
       sum += weight;
     }
     partials_.sums[state] += reduce_sum(sum);
@@ -164,8 +199,13 @@ class DecodeWorker {
 
   const Params& p_;
   const Partials<T>& partials_;
-  const Matrix<Word> q_rows_, k_rows_, v_stacked_, weights_;
-  int rows_;
+  const Matrix<Word> q_rows_, k_columns_, v_stacked_;
+  const Matrix<T> scores_, bias_;
+  const Matrix<Word> weights_;
+  Lookahead ahead_;
+  // The KV head in hand: its queries, and its first row in this worker's tiles and in the partials.
+  QueryTile tile_;
+  int64_t slot_, state_;
 };
 
 // Ends one query of one head, whose first partial result is row `state`.
@@ -206,7 +246,8 @@ void run_decode(const Params& p, Context& context) {
   const int64_t total = splits.count([&](int b) { return Splits(p, sequence_of(p, b)).count; });
   if (total == 0) return;
   // The heads are shared out only as far as the threads need.
-  const int heads = int(clamp<int64_t>(p.kv_heads * total / (4 * context.threads - 3), 1, p.kv_heads));
+  const int64_t spread = p.kv_heads * total / (4 * context.threads - 3);
+  const int heads = int(clamp<int64_t>(spread, 1, most_heads(p)));
   const int parts = ceil_div(p.kv_heads, heads);
   parallel_for(context, total * parts, [&](int64_t task, int worker) {
     const int64_t split = task / parts;
@@ -232,7 +273,6 @@ void run_decode(const Params& p, Context& context) {
 
 template <>
 void decode_pass<kCompiledIsa>(const Params& p, Context& context) {
-  if (!p.cu_seqlens_q && p.q_tokens > most_decoded_queries(p)) return;
   with_math(p.dtype, [&](auto math) { run_decode<decltype(math)>(p, context); });
 }
 

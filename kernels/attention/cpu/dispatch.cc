@@ -22,19 +22,16 @@ void run(const Params& p, Context& context, Pass pass) {
 }  // namespace
 
 void forward(const Params& p, Context& context) {
-  run(p, context, [&](auto isa, Context& limited) { forward_pass<isa()>(p, 1, limited); });
+  run(p, context, [&](auto isa, Context& limited) {
+    if (most_decoded_queries(p) > 0) decode_pass<isa()>(p, limited);
+    forward_pass<isa()>(p, limited);
+  });
 }
 
 void backward(const Params& p, const Gradients& g, Context& context) {
   run(p, context, [&](auto isa, Context& limited) { backward_pass<isa()>(p, g, limited); });
 }
 
-void cached(const Params& p, Context& context) {
-  run(p, context, [&](auto isa, Context& limited) {
-    const int decoded = most_decoded_queries(p);
-    decode_pass<isa()>(p, limited);
-    if (p.q_tokens > decoded || p.cu_seqlens_q) forward_pass<isa()>(p, decoded + 1, limited);
-  });
-}
+void cached(const Params& p, Context& context) { forward(p, context); }
 
 }  // namespace twinattn::attention::cpu

@@ -55,10 +55,11 @@ class ForwardWorker {
   void load_keys(const Block& block, int first) const {
     load_rows<Math>(block.key_rows(p_, p_.k, p_.dtype, p_.head_size, first), k_rows_);
     load_stacked<Math>(block.key_rows(p_, p_.v, p_.dtype, p_.value_size, first), v_stacked_);
+    block.foresee_keys(p_, first + kTile, ahead_);
   }
 
   void attend(State& state, const Visibility& visible) const {
-    score_tile_.compute(state.tile, visible, state.q_columns, k_rows_);
+    score_tile_.compute(state.tile, visible, state.q_columns, k_rows_, &ahead_);
     // The weights overwrite the scores, never ahead of the key being read.
     const Matrix<Word> weights{reinterpret_cast<Word*>(score_tile_.scores.data), kTile};
     alignas(64) T rescales[kTile];
@@ -68,13 +69,9 @@ class ForwardWorker {
       weigh<false>(state, visible, weights, rescales);
     }
     const int first = visible.keys.begin / Math::kDepth, depth = visible.keys.end / Math::kDepth - first;
-    multiply<Math>({v_stacked_.from(first).transposed(),
-                    weights.from(first),
-                    state.out,
-                    round_up(p_.value_size, 2),
-                    state.tile.count,
-                    depth,
-                    {Update<T>::rescale, 1, rescales}});
+    multiply<Math>(v_stacked_.from(first).transposed(), weights.from(first), state.out,
+                   {round_up(p_.value_size, 2), state.tile.count, depth}, {Update<T>::rescale, 1, rescales},
+                   &ahead_);
   }
 
   // One step of the online softmax.
@@ -126,17 +123,18 @@ class ForwardWorker {
   const Params& p_;
   const ScoreTile<Math> score_tile_;
   const Matrix<Word> k_rows_, v_stacked_;
+  mutable Lookahead ahead_;
   State states_[kBlockTiles];
 };
 
 template <class Math>
-void run_forward(const Params& p, int shortest, Context& context) {
+void run_forward(const Params& p, Context& context) {
   BlockSchedule schedule(p, context);
-  const int tiles = schedule.most_tiles();
+  const int tiles = p.q_tokens > most_decoded_queries(p) ? schedule.most_tiles() : 0;
   const Workers<ForwardWorker<Math>> workers(context, p, tiles);
   if (context.sizing) return;
 
-  parallel_for(context, schedule.plan(shortest, context.threads),
+  parallel_for(context, schedule.plan(most_decoded_queries(p) + 1, context.threads),
                [&](int64_t task, int worker) { workers.get(worker, p, tiles).run(schedule.block(task)); });
   for_padded_queries(p, context, [&](int b, int token) {
     clear_token(p.out, p.dtype, b, token, p.heads, p.value_size);
@@ -147,8 +145,8 @@ void run_forward(const Params& p, int shortest, Context& context) {
 }  // namespace
 
 template <>
-void forward_pass<kCompiledIsa>(const Params& p, int shortest, Context& context) {
-  with_math(p.dtype, [&](auto math) { run_forward<decltype(math)>(p, shortest, context); });
+void forward_pass<kCompiledIsa>(const Params& p, Context& context) {
+  with_math(p.dtype, [&](auto math) { run_forward<decltype(math)>(p, context); });
 }
 
 }  // namespace twinattn::attention::cpu

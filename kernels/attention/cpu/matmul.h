@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/attention/cpu/passes.h"
+#include "kernels/attention/cpu/lookahead.h"
 #include "kernels/cpu/convert.h"
 
 // The one matrix product that every pass uses, over the arithmetic that suits the type and the processor.
@@ -34,6 +34,14 @@ struct BFloatMath {
     const Vec<Word> interleave = lane_indices<Word>() * 0x10001 + 0x100000;
     const __m512bh halves = _mm512_cvtne2ps_pbh(terms[1], terms[0]);
     return Vec<Word>(_mm512_permutexvar_epi16(__m512i(interleave), __m512i(halves)));
+  }
+  // The same from two rows that are bfloat16 already, which gives two vectors.
+  static TWINATTN_INLINE void store_stacked(Word* words, Vec<Word> even, Vec<Word> odd) {
+    for (Word half = 0; half < 2; ++half) {
+      const Vec<Word> interleave = (lane_indices<Word>() + 16 * half) * 0x10001 + 0x200000;
+      store(words + 16 * half,
+            Vec<Word>(_mm512_permutex2var_epi16(__m512i(even), __m512i(interleave), __m512i(odd))));
+    }
   }
   static TWINATTN_INLINE void store_along(Word* words, Vec<float> terms) {
     store(words, Vec<Word, 8>(_mm512_cvtneps_pbh(terms)));
@@ -72,13 +80,17 @@ struct Update {
 };
 
 // (rows x depth) times (depth x columns). `rows` is even, `columns` is rounded up to whole vectors, and
-// `depth` counts Words. Only `a` may be transposed.
+// `depth` counts Words.
+struct Extents {
+  int rows, columns, depth;
+};
+
 template <class Math>
-struct Product {
+struct Product : Extents {
   Matrix<typename Math::Word> a, b;
   Matrix<typename Math::Real> c;
-  int rows, columns, depth;
   Update<typename Math::Real> update;
+  Lookahead* ahead;
 };
 
 // Six rows of this many vectors, one row of b and one broadcast fill the registers.
@@ -93,9 +105,13 @@ TWINATTN_INLINE void multiply_block(const Product<Math>& product, int first_row,
   const Word* a = product.a.row(first_row);
   const Word* b = product.b.data + first_column;
 
+  if (product.ahead) product.ahead->fetch(Vectors * kVectorBytes / 16);
   Vec<T> sums[Rows][Vectors] = {};
   int remaining = product.depth;
   do {
+    // With so few rows the keys arrive slower than they are used.
+    if (Rows < 6 && product.ahead && remaining % 8 == 0)
+      product.ahead->fetch(ceil_div(Vectors * kVectorBytes, 10));
     Vec<Word> right[Vectors];
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes<T>);
@@ -141,12 +157,20 @@ __attribute__((noinline)) void multiply_panel(const Product<Math>& product, int 
 }
 
 template <class Math, int Vectors = kPanelVectors>
-TWINATTN_INLINE void multiply(const Product<Math>& product, int column = 0) {
+TWINATTN_INLINE void multiply_panels(const Product<Math>& product, int column) {
   constexpr int kWidth = kLanes<typename Math::Real>;
   for (; product.columns - column > (Vectors - 1) * kWidth; column += Vectors * kWidth) {
     multiply_panel<Math, Vectors>(product, column);
   }
-  if constexpr (Vectors > 1) multiply<Math, Vectors - 1>(product, column);
+  if constexpr (Vectors > 1) multiply_panels<Math, Vectors - 1>(product, column);
+}
+
+// Updates c with a times b. Only `a` may be transposed.
+template <class Math>
+TWINATTN_INLINE void multiply(Matrix<typename Math::Word> a, Matrix<typename Math::Word> b,
+                              Matrix<typename Math::Real> c, Extents extents,
+                              Update<typename Math::Real> update, Lookahead* ahead = nullptr) {
+  multiply_panels<Math>({extents, a, b, c, update, ahead}, 0);
 }
 
 }  // namespace TWINATTN_ISA

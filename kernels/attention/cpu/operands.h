@@ -7,12 +7,9 @@
 namespace twinattn::attention::cpu {
 inline namespace TWINATTN_ISA {
 
-// Queries, and keys, in a tile. One bit a key fits a word.
-constexpr int kTile = 64;
-
 // Room for `size` features in whole vectors of any instruction set. An odd number of cache lines spreads a
 // column over all the cache's sets.
-TWINATTN_INLINE int padded(int size) { return round_up(size, 16) | 16; }
+TWINATTN_INLINE int padded(int size) { return round_up(size, 32) + 16; }
 
 // A tile with one row a token.
 template <class T>
@@ -45,6 +42,23 @@ struct RowList {
   TWINATTN_INLINE Element* at(int index) const {
     return index < count ? static_cast<Element*>(rows[index]) : nullptr;
   }
+  // Whether the rows can be read as they are, in whole vectors of Words.
+  template <class Math>
+  bool holds_vectors_of() const {
+    using Word = typename Math::Word;
+    return size_of(dtype) * Math::kDepth == sizeof(Word) && stride == 1 &&
+           size % (kLanes<Word> * Math::kDepth) == 0;
+  }
+  // `heads` rows of `size` lie side by side at each.
+  void foresee(Lookahead& ahead, int heads = 1) const {
+    for (int index = 0; stride == 1 && index < count; ++index)
+      ahead.add(rows[index], heads * size * size_of(dtype));
+  }
+  RowList part(int first, int length) const {
+    RowList list(dtype, size, stride, length);
+    for (int index = 0; index < length; ++index) list.rows[index] = at<void>(first + index);
+    return list;
+  }
 };
 
 TWINATTN_INLINE void* element_at(void* data, DType dtype, int64_t offset) {
@@ -55,6 +69,7 @@ TWINATTN_INLINE void* element_at(void* data, DType dtype, int64_t offset) {
 inline RowList key_rows(const Params& p, const Sequence& s, int b, int kv_head, const Rows& tensor,
                         DType dtype, int size, int first, Range present) {
   const int begin = greater(present.begin, first) - first, end = lesser(present.end - first, kTile);
+  if (end <= begin) return {dtype, size, tensor.feature_stride, 0};
   RowList list(dtype, size, tensor.feature_stride, round_up(end, 2));
   for (int index = 0; index < begin; ++index) list.rows[index] = nullptr;
   list.rows[list.count - 1] = nullptr;
@@ -99,33 +114,49 @@ TWINATTN_INLINE Vec<typename Math::Word> load_words(const Element* row, int64_t 
 
 // tile[row][feature], for sums over the features.
 template <class Math>
-__attribute__((noinline)) void load_rows(const RowList& list, Matrix<typename Math::Word> tile) {
+__attribute__((noinline)) void load_rows(const RowList& list, Matrix<typename Math::Word> tile,
+                                         Lookahead* ahead = nullptr) {
   constexpr int kStep = kLanes<typename Math::Word> * Math::kDepth;
-  with_element_of<Math>(list.dtype, [&list, tile, size = list.size, stride = list.stride](auto element) {
-    for (int index = 0; index < list.count; ++index) {
-      const auto* row = list.at<decltype(element)>(index);
-      auto* words = tile.row(index);
-      for (int first = 0; first < size; first += kStep, words += kStep / Math::kDepth) {
-        store(words, load_words<Math>(row, stride, size, first));
-      }
-    }
-  });
+  with_element_of<Math>(list.dtype,
+                        [&list, tile, ahead, size = list.size, stride = list.stride](auto element) {
+                          for (int index = 0; index < list.count; ++index) {
+                            const auto* row = list.at<decltype(element)>(index);
+                            if (ahead) ahead->fetch(ceil_div(size * sizeof(element), 128));
+                            auto* words = tile.row(index);
+                            int64_t first = 0;
+                            if (row && stride == 1) {
+                              for (; first + kStep <= size; first += kStep, words += kStep / Math::kDepth) {
+                                store(words, load_words<Math>(row + first, 1, kStep, 0));
+                              }
+                            }
+                            for (; first < size; first += kStep, words += kStep / Math::kDepth) {
+                              store(words, load_words<Math>(row, stride, size, int(first)));
+                            }
+                          }
+                        });
 }
 
 // tile[row][feature], for sums over the rows.
 template <class Math>
-__attribute__((noinline)) void load_stacked(const RowList& list, Matrix<typename Math::Word> tile) {
+__attribute__((noinline)) void load_stacked(const RowList& list, Matrix<typename Math::Word> tile,
+                                            Lookahead* ahead = nullptr) {
   if constexpr (Math::kDepth == 1) {
-    load_rows<Math>(list, tile);
+    load_rows<Math>(list, tile, ahead);
   } else {
-    const int size = list.size;
-    const int64_t stride = list.stride;
+    using Word = typename Math::Word;
+    constexpr int kStep = 2 * kLanes<Word>;
+    const int64_t size = list.size;
     for (int index = 0; index < list.count; index += 2) {
-      const BFloat *even = list.at<BFloat>(index), *odd = list.at<BFloat>(index + 1);
-      for (int first = 0; first < size; first += kLanes<float>) {
-        const auto low = Vec<uint32_t>(load_words<PlainMath<float>>(even, stride, size, first));
-        const auto high = Vec<uint32_t>(load_words<PlainMath<float>>(odd, stride, size, first));
-        store(tile.row(index / 2) + first, low >> 16 | high);
+      Word staged[2][kMaxHeadSize / 2] __attribute__((aligned(64)));
+      const Word *even = list.at<Word>(index), *odd = list.at<Word>(index + 1);
+      if (!even || !odd || !list.holds_vectors_of<Math>()) {
+        load_rows<Math>(list.part(index, 2), {staged[0], kMaxHeadSize / 2});
+        even = staged[0], odd = staged[1];
+      }
+      if (ahead) ahead->fetch(ceil_div(size, kStep));
+      Word* words = tile.row(index / 2);
+      for (int64_t first = 0; first < size; first += kStep, even += kStep / 2, odd += kStep / 2) {
+        Math::store_stacked(words + first, load(even), load(odd));
       }
     }
   }
@@ -133,20 +164,25 @@ __attribute__((noinline)) void load_stacked(const RowList& list, Matrix<typename
 
 // tile[feature][row], for sums over the features.
 template <class Math>
-__attribute__((noinline)) void load_columns(const RowList& list, Matrix<typename Math::Word> tile) {
+__attribute__((noinline)) void load_columns(const RowList& list, Matrix<typename Math::Word> tile,
+                                            Lookahead* ahead = nullptr) {
   using Word = typename Math::Word;
   constexpr int kWidth = kLanes<Word>;
   const int words = ceil_div(list.size, Math::kDepth);
   for (int lane = 0; lane < list.count; lane += kWidth) {
-    // Fetching whole rows first keeps the reads sequential.
+    const Word* rows[kWidth];
+    bool in_place = list.holds_vectors_of<Math>();
+    for (int index = 0; index < kWidth; ++index) in_place &= bool(rows[index] = list.at<Word>(lane + index));
     Word staged[kWidth][kMaxHeadSize] __attribute__((aligned(64)));
-    RowList part(list.dtype, list.size, list.stride, kWidth);
-    for (int index = 0; index < kWidth; ++index) part.rows[index] = list.at<void>(lane + index);
-    load_rows<Math>(part, {staged[0], kMaxHeadSize});
+    if (!in_place) {
+      load_rows<Math>(list.part(lane, kWidth), {staged[0], kMaxHeadSize});
+      for (int index = 0; index < kWidth; ++index) rows[index] = staged[index];
+    }
     for (int first = 0; first < words; first += kWidth) {
+      if (ahead) ahead->fetch(ceil_div(kWidth * kVectorBytes, 96));
       Vec<Word> square[kWidth];
 #pragma GCC unroll 16
-      for (int index = 0; index < kWidth; ++index) square[index] = load(staged[index] + first);
+      for (int index = 0; index < kWidth; ++index) square[index] = load(rows[index] + first);
       transpose(square);
 #pragma GCC unroll 16
       for (int index = 0; index < kWidth; ++index) store(tile.row(first + index) + lane, square[index]);
@@ -165,7 +201,11 @@ __attribute__((noinline)) void store_rows(const RowList& list, Matrix<T> tile) {
           if (!row) continue;
           const T* values = tile.row(index);
           if constexpr (std::is_same_v<Accumulator<Element>, T>) {
-            for (int first = 0; first < size; first += kLanes<T>) {
+            int64_t first = 0;
+            for (; stride == 1 && first + kLanes<T> <= size; first += kLanes<T>) {
+              store_rounded(row + first, load(values + first));
+            }
+            for (; first < size; first += kLanes<T>) {
               store_rounded(row + first * stride, stride, size - first, load(values + first));
             }
           } else {
@@ -191,9 +231,7 @@ __attribute__((noinline)) void store_columns(const RowList& list, Matrix<T> tile
 #pragma GCC unroll 16
       for (int index = 0; index < kWidth; ++index) store(staged[index] + first, square[index]);
     }
-    RowList part(list.dtype, list.size, list.stride, kWidth);
-    for (int index = 0; index < kWidth; ++index) part.rows[index] = list.at<void>(lane + index);
-    store_rows<T>(part, {staged[0], kMaxHeadSize});
+    store_rows<T>(list.part(lane, kWidth), {staged[0], kMaxHeadSize});
   }
 }
 

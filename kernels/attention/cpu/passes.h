@@ -10,12 +10,19 @@ namespace twinattn::attention::cpu {
 
 using namespace twinattn::cpu;
 
-// A sequence with so few queries would leave most lanes of a query tile idle.
-TWINATTN_HOST_DEVICE int most_decoded_queries(const Params& p) { return greater(8 / p.group, 1); }
+// Queries, and keys, in a tile. One bit a key fits a word.
+inline constexpr int kTile = 64;
 
-// The sequences of at least `shortest` queries, and all padding.
+// A sequence with so few queries would leave most lanes of a query tile idle, and most threads too.
+TWINATTN_HOST_DEVICE int most_decoded_queries(const Params& p) {
+  if (p.dropout || p.group > kTile) return 0;
+  const int most = greater(8 / p.group, 1);
+  return p.cu_seqlens_q || p.q_tokens <= most ? lesser(most, p.q_tokens) : 0;
+}
+
+// The longer sequences, and all padding.
 template <Isa>
-void forward_pass(const Params& p, int shortest, Context& context);
+void forward_pass(const Params& p, Context& context);
 
 // The sequences of up to most_decoded_queries(p) queries.
 template <Isa>

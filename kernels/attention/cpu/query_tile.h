@@ -71,6 +71,10 @@ class Visibility {
     partial = every != bits_of({first_key + keys.begin, first_key + keys.end});
   }
 
+  uint64_t seen_by(int lane) const {
+    return partial ? bits[lane] : bits_of({first_key + keys.begin, first_key + keys.end});
+  }
+
   int first_key;
   Range keys{0, 0};      // to compute, counted from first_key; both ends are even
   bool partial = false;  // whether any of their pairs is hidden

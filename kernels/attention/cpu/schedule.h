@@ -82,6 +82,11 @@ struct Block {
   RowList key_rows(const Params& p, const Rows& tensor, DType dtype, int size, int first) const {
     return cpu::key_rows(p, sequence, b, kv_head, tensor, dtype, size, first, keys);
   }
+  void foresee_keys(const Params& p, int first, Lookahead& ahead) const {
+    ahead.reset();
+    key_rows(p, p.k, p.dtype, p.head_size, first).foresee(ahead);
+    key_rows(p, p.v, p.dtype, p.value_size, first).foresee(ahead);
+  }
 };
 
 // A sequence's last block comes first, since under a causal mask it is the longest, and the heads alternate.

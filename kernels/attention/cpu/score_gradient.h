@@ -71,14 +71,10 @@ class ScoreGradient {
                                Use use) const {
     const Range keys = visible.keys;
     const int lanes = queries.tile.count;
-    score_tile.compute(queries.tile, visible, queries.q_columns, k_rows);
-    multiply<Math>({v_rows_.from(keys.begin),
-                    queries.dout_columns,
-                    dweights.from(keys.begin),
-                    keys.end - keys.begin,
-                    lanes,
-                    ceil_div(p_.value_size, Math::kDepth),
-                    {Update<T>::assign}});
+    score_tile.compute(queries.tile, visible, queries.q_columns, k_rows, &ahead);
+    multiply<Math>(v_rows_.from(keys.begin), queries.dout_columns, dweights.from(keys.begin),
+                   {keys.end - keys.begin, lanes, ceil_div(p_.value_size, Math::kDepth)}, {Update<T>::assign},
+                   &ahead);
 
     const DropoutTile<T> dropout(p_, queries.tile, visible.first_key);
     const T keep_scale = p_.dropout.keep_scale.as<T>();
@@ -108,6 +104,7 @@ class ScoreGradient {
   const ScoreTile<Math> score_tile;
   const Matrix<T> dweights;
   const Matrix<Word> k_rows;
+  mutable Lookahead ahead;
 
  private:
   const Params& p_;

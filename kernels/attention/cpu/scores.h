@@ -33,16 +33,12 @@ class ScoreTile {
         bias_(allocate_columns<T>(arena, p.bias ? kTile : 0)) {}
 
   // Hidden pairs get -inf.
-  void compute(const QueryTile& tile, const Visibility& visible, Matrix<Word> q_columns,
-               Matrix<Word> k_rows) const {
+  void compute(const QueryTile& tile, const Visibility& visible, Matrix<Word> q_columns, Matrix<Word> k_rows,
+               Lookahead* ahead) const {
     const Range keys = visible.keys;
-    multiply<Math>({k_rows.from(keys.begin),
-                    q_columns,
-                    scores.from(keys.begin),
-                    keys.end - keys.begin,
-                    tile.count,
-                    ceil_div(p_.head_size, Math::kDepth),
-                    {Update<T>::assign, p_.scale.as<T>()}});
+    multiply<Math>(k_rows.from(keys.begin), q_columns, scores.from(keys.begin),
+                   {keys.end - keys.begin, tile.count, ceil_div(p_.head_size, Math::kDepth)},
+                   {Update<T>::assign, p_.scale.as<T>()}, ahead);
     if (p_.softcap.narrow != 0) cap(tile, keys);
     if (p_.bias) {
       load_columns<PlainMath<T>>(tile.rows(p_.bias, visible.first_key), bias_);
