@@ -7,6 +7,7 @@
 #include "kernels/core/backend.h"
 #include "kernels/core/error.h"
 #include "kernels/cpu/isa.h"
+#include "kernels/cpu/parallel.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/ops.h"
 
@@ -60,6 +61,7 @@ size_t run(std::string_view op, const nb::dict& tensors, const nb::dict& numbers
   read_arguments(op, tensors, numbers, device, arguments);
   const Context context{platform_of(platform), device, reinterpret_cast<void*>(stream), std::max(threads, 1)};
   const nb::gil_scoped_release released;
+  const cpu::OpenMpScope on_pytorchs_threads;
   return run_op(op, arguments, context, reinterpret_cast<void*>(scratch), capacity);
 }
 

@@ -104,7 +104,13 @@ class Pool {
  private:
   void grow(int size) {
     try {
-      for (; size_ < size; ++size_) std::thread([this] { serve(); }).detach();
+      for (; size_ < size; ++size_) {
+        std::thread thread([this] { serve(); });
+#ifdef __linux__
+        pthread_setname_np(thread.native_handle(), "twinattn");
+#endif
+        thread.detach();
+      }
     } catch (const std::system_error&) {
       // At the process's limit of threads, those that exist do the work.
     }
@@ -116,9 +122,6 @@ class Pool {
   }
 
   [[noreturn]] void serve() {
-#ifdef __linux__
-    pthread_setname_np(pthread_self(), "twinattn");
-#endif
     auto has_work = [this] { return has_work_.load(); };
     while (true) {
       spin_until(has_work);
@@ -175,6 +178,7 @@ class BorrowedOpenMp {
 };
 
 BorrowedOpenMp openmp;
+thread_local int openmp_scopes = 0;
 // Never destroyed, since its threads outlive main. A forked child has none of them, and starts afresh.
 Pool* pool = new Pool;
 
@@ -190,9 +194,12 @@ void after_fork() {
 void run_tasks(const Context& context, int64_t tasks, TaskFunction function, const void* state) {
   Job job{function, state, tasks, int(std::min<int64_t>(context.threads, tasks))};
   if (job.threads <= 1) return job.work();
-  if (context.framework_uses_openmp && !getenv("OWN") && openmp.run(job)) return;
+  if (openmp_scopes > 0 && openmp.run(job)) return;
   pool->run(job);
 }
+
+OpenMpScope::OpenMpScope() { ++openmp_scopes; }
+OpenMpScope::~OpenMpScope() { --openmp_scopes; }
 
 void wait_until(const int32_t& progress, int32_t value) {
   auto reached = [&] { return __atomic_load_n(&progress, __ATOMIC_ACQUIRE) >= value; };

@@ -23,6 +23,14 @@ inline __attribute__((always_inline)) void parallel_for(const Context& context, 
   run_tasks(context, tasks, call, &body);
 }
 
+// While one lives, this thread's tasks run on its OpenMP team, if the process has an OpenMP runtime. That
+// suits PyTorch's threads, which have such a team already, and not XLA's.
+class OpenMpScope {
+ public:
+  OpenMpScope();
+  ~OpenMpScope();
+};
+
 // Waits until an earlier task has published at least `value`, and makes its writes visible.
 void wait_until(const int32_t& progress, int32_t value);
 void publish(int32_t& progress, int32_t value);

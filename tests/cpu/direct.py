@@ -1,0 +1,36 @@
+"""Causal attention through the native module alone, for processes that hold no framework."""
+
+import numpy as np
+
+from twinattn import _native
+
+
+def _run(op, arrays, threads):
+    views = {
+        name: (
+            a.ctypes.data,
+            _native.DTYPES.index(a.dtype.name),
+            -1,
+            a.shape,
+            tuple(s // a.itemsize for s in a.strides),
+        )
+        for name, a in arrays.items()
+    }
+    call = (op, views, {"causal": 1}, _native.PLATFORMS.index("cpu"), -1, 0, threads)
+    scratch = np.empty(_native.run(*call, 0, 0), np.uint8)
+    assert _native.run(*call, scratch.ctypes.data, scratch.size) == 0
+
+
+def out_and_gradients(threads, tokens=500):
+    """One head of one sequence, so that its blocks must take turns at dk and dv."""
+    q, k, v, dout = np.random.default_rng(0).standard_normal((4, 1, tokens, 1, 32), np.float32)
+    results = np.full((4, *q.shape), np.nan, np.float32)
+    saved = {"q": q, "k": k, "v": v, "out": results[0], "stats": np.empty((1, 1, tokens, 2), np.float32)}
+    _run("attention_forward", saved, threads)
+    _run(
+        "attention_backward",
+        saved | {"dout": dout, "dq": results[1], "dk": results[2], "dv": results[3]},
+        threads,
+    )
+    assert np.isfinite(results).all()
+    return results
