@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import cases, dropout, frontends
+from tests.support import cases, dropout, frontends, reference
 from tests.support.accuracy import assert_accurate, fault_in
 from tests.support.cases import Shape
 from tests.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
@@ -44,6 +44,47 @@ def test_sdpa_passes(name, dtype, device):
         case = cases.without(cases.make(shape, dtype, seed=seed), "dlse")
         case["q"] = (case["q"] * sharpness).astype(dtype)
         assert_accurate(sdpa(case, device), expect(case), f"seed {seed}")
+
+
+def fused(case):
+    """A model of a sound 16-bit kernel. It rounds the weights, their gradients and the output, and no more."""
+    q, k, v, dout, dlse = (case[name] for name in ("q", "k", "v", "dout", "dlse"))
+    rules = reference.rules_of(q, k, **cases.without(case, "q", "k", "v", "dout", "dlse", "deterministic"))
+    s = reference.evaluate(q, k, v, rules, dout, dlse)
+    factor = 1 if rules.dropout_factor is None else rules.dropout_factor
+
+    def rounded(x):
+        return x.astype(q.dtype).astype(FLOAT64)
+
+    top = np.maximum(s.weights.max(-1, keepdims=True), 1e-300)
+    out = rounded(reference.over_keys(rounded(s.weights / top) * factor, s.v) * top)
+    delta = reference.row_sum(s.dout * out) - s.dlse
+    dlogits = s.weights * (reference.pairs(s.dout, s.v) * factor - delta)
+    dscores = rounded(dlogits * s.slope) * rules.scale
+    results = {"out": out, "dq": reference.over_keys(dscores, s.k)}
+    results["dk"] = reference.over_queries(dscores, s.q, k.shape[2])
+    results["dv"] = reference.over_queries(rounded(s.dropped), s.dout, k.shape[2])
+    results = {name: x.swapaxes(1, 2).astype(q.dtype) for name, x in results.items()}
+    for name, terms in (("bias", dlogits), ("sinks", -s.sink_weight * delta)):
+        if name in case:
+            total = reference.sum_to(terms, getattr(rules, name).shape)
+            results[f"d{name}"] = total.reshape(case[name].shape).astype(case[name].dtype)
+    return results
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_a_sound_fused_kernel_passes_on_degenerate_inputs(dtype):
+    rng, failures_without_floor = np.random.default_rng(0), 0
+    for seed in range(150):
+        shape = Shape(1, *map(int, rng.choice([1, 2, 3, 17], 2)), 2, 1, int(rng.choice([1, 2, 64])))
+        features = "+".join(rng.choice(list(cases.FEATURES), 2))
+        case = cases.make(shape, dtype, features, seed)
+        case["q"] = (case["q"] * rng.choice([1, 12])).astype(dtype)
+        case["dlse"] *= seed % 2
+        results, bare = fused(case), expect(case, with_floor=False)
+        assert_accurate(results, expect(case), f"{shape} {features} seed {seed}")
+        failures_without_floor += any(fault_in(name, got, bare[name]) for name, got in results.items())
+    assert failures_without_floor > 0
 
 
 @pytest.mark.parametrize(
