@@ -47,7 +47,7 @@ def test_sdpa_passes(name, dtype, device):
 
 
 def fused(case):
-    """A model of a sound 16-bit kernel. It rounds the weights, their gradients and the output, and no more."""
+    """A model of a sound 16-bit kernel. It rounds only the weights, their gradients and the output."""
     q, k, v, dout, dlse = (case[name] for name in ("q", "k", "v", "dout", "dlse"))
     rules = reference.rules_of(q, k, **cases.without(case, "q", "k", "v", "dout", "dlse", "deterministic"))
     s = reference.evaluate(q, k, v, rules, dout, dlse)
