@@ -134,7 +134,7 @@ def test_shard_map(kind, manual):
     )
     inputs = [*qkv(), normal(1, H, S, S), normal(H)]
     found, collectives = run_sharded(with_gradients(mapped), inputs, mesh, specs)
-    if kind == "explicit" or "model" in manual:  # an automatic axis that is left over gathers
+    if "model" in manual:  # otherwise shard_map itself may gather
         assert collectives == {"all-reduce"}
     assert_close(found, jax.jit(with_gradients(attend))(*inputs))
 

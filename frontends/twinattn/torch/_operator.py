@@ -113,7 +113,7 @@ class Operator:
         return tensors, numbers, wanted
 
     def _renamed(self, tensors: Tensors, numbers: Numbers) -> Tensors:
-        """Slices are taken here, inside the op: with symbolic sizes, Inductor loses mutated views' offsets."""
+        """Slices inside the op, because with symbolic sizes Inductor loses mutated views' offsets."""
         native = {}
         for name, tensor in tensors.items():
             parts = self.op.native_names.get(name, (name,))
@@ -123,7 +123,8 @@ class Operator:
             axis = self.op.axes(tensors, numbers)[name].index(PARTS)
             if axis >= tensor.ndim or tensor.shape[axis] != len(parts):
                 raise ValueError(
-                    f"{self.op.name}: {name} must have size {len(parts)} on axis {axis}, got shape {tuple(tensor.shape)}"
+                    f"{self.op.name}: {name} must have size {len(parts)} on axis {axis}, "
+                    f"got shape {tuple(tensor.shape)}"
                 )
             native.update(zip(parts, tensor.unbind(axis), strict=True))
         return native
