@@ -142,7 +142,7 @@ class CacheWalk {
     const Range seen = keys_of_any(p, piece.sequence, piece.query(p, 0), piece.query(p, piece.rows - 1) + 1);
     piece.keys = {greater(work.first_key + tile * split.tile_keys, seen.begin),
                   lesser(work.first_key + (tile + tiles) * split.tile_keys, seen.end)};
-    piece.slot = tiles == work.key_tiles ? -1 : 2 * blockIdx.x + (tile == 0);
+    piece.slot = tiles == work.key_tiles ? -1 : 2 * int(blockIdx.x) + (tile == 0);
     if (leader && tile == 0 && piece.slot >= 0) {
       split.split_units[blockIdx.x] = {b_, piece.kv_head, piece.first_row,
                                        int(ceil_div(work.key_tiles - tiles, share_size_))};
