@@ -5,7 +5,7 @@
 # Compiled once for each instruction set, with TWINATTN_ISA naming it.
 ISA_SOURCES = ["**/*.isa.cc"]
 
-HOPPER_SOURCES = ["attention/hopper/*.cu"]
+HOPPER_SOURCES = ["attention/hopper/**/*.cu"]
 
 # One source for CUDA and HIP.
 GPU_SOURCES = ["**/*.cu"]

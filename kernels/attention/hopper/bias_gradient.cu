@@ -1,0 +1,206 @@
+// The bias's gradient. A block owns one tile of it and recomputes every score tile that was broadcast from
+// there, so the sum needs no atomics and no temporary, and is the same on every run.
+#include "kernels/attention/hopper/passes.h"
+#include "kernels/attention/hopper/score_gradient.h"
+#include "kernels/attention/hopper/tilings.h"
+
+namespace twinattn::attention::hopper {
+namespace {
+
+constexpr int kQueries = 128, kThreads = 2 * sm90::kWarpgroupThreads;
+
+// The axes are (key tile, query tile, head, batch), the fastest first.
+struct BiasArguments {
+  TokenMap q, k, v, dout;
+  Params p;
+  Pairs dbias;
+  QueryTiles query_tiles;
+  TileMap tile_map;
+  Scaling scaling;
+  int sizes[4];
+  bool summed[4];
+};
+
+template <int kHeadSize>
+struct Storage {
+  static constexpr int kKeys = kHeadSize == 256 ? 64 : 96;
+  using QueryTile = sm90::Tile<kQueries, kHeadSize>;
+  using KeyTile = sm90::Tile<kKeys, kHeadSize>;
+
+  union {
+    struct {
+      QueryTile q, dout;
+      KeyTile k, v;
+    } in;
+    float sums[kQueries][kKeys + 1];
+  };
+  sm90::Barrier loaded;
+};
+
+// Walks the score tiles that add to this block's tile, passing over those that are wholly hidden.
+template <int kKeys>
+struct Terms {
+  int at[4];
+  Item item;
+  bool partial, done = false;
+
+  TWINATTN_DEVICE explicit Terms(const BiasArguments& a) {
+    uint32_t rest = blockIdx.x;
+#pragma unroll
+    for (int axis = 0; axis < 4; ++axis) {
+      at[axis] = a.summed[axis] ? 0 : rest % a.sizes[axis];
+      if (!a.summed[axis]) rest /= a.sizes[axis];
+      done |= a.sizes[axis] == 0;
+    }
+    if (!done && !is_visible(a)) advance(a);
+  }
+
+  TWINATTN_DEVICE int first_key() const { return at[0] * kKeys; }
+
+  TWINATTN_DEVICE void advance(const BiasArguments& a) {
+    do {
+      done = true;
+#pragma unroll
+      for (int axis = 0; axis < 4; ++axis) {
+        if (!done || !a.summed[axis]) continue;
+        done = ++at[axis] == a.sizes[axis];
+        if (done) at[axis] = 0;
+      }
+    } while (!done && !is_visible(a));
+  }
+
+ private:
+  TWINATTN_DEVICE bool is_visible(const BiasArguments& a) {
+    item = {at[3], at[2], at[1] * kQueries, sequence_of(a.p, at[3])};
+    const int stop = lesser(item.first + kQueries, item.sequence.q_length);
+    const Range keys = keys_of_any(a.p, item.sequence, item.first, stop);
+    if (stop <= item.first || greater(keys.begin, first_key()) >= lesser(keys.end, first_key() + kKeys))
+      return false;
+    const TileKind kind = a.tile_map ? a.tile_map(item.b, item.head, at[1], at[0]) : TileKind::visible;
+    partial = kind == TileKind::partial;
+    return kind != TileKind::hidden;
+  }
+};
+
+template <int kKeys>
+TWINATTN_DEVICE void write_sums(const BiasArguments& a, const int (&at)[4],
+                                float (&sums)[kQueries][kKeys + 1]) {
+  const int own = threadIdx.x;
+  if (a.summed[0] && own < kQueries) {
+    for (int j = 1; j < kKeys; ++j) sums[own][0] += sums[own][j];
+  }
+  __syncthreads();
+  if (a.summed[1] && own < kKeys) {
+    for (int i = 1; i < kQueries; ++i) sums[0][own] += sums[i][own];
+  }
+  __syncthreads();
+  const int first_key = at[0] * kKeys, first_query = at[1] * kQueries;
+  const int keys = a.summed[0] ? 1 : lesser(kKeys, a.p.kv_tokens - first_key);
+  const int queries = a.summed[1] ? 1 : lesser(kQueries, a.p.q_tokens - first_query);
+  for (int i = own / 32; i < queries; i += kThreads / 32) {
+    const int64_t row = a.dbias.offset(at[3], at[2], first_query + i, first_key);
+    for (int j = own % 32; j < keys; j += 32)
+      gpu::store_float(a.dbias.data, a.dbias.dtype, row + j * a.dbias.key_stride, sums[i][j]);
+  }
+}
+
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(kThreads, 1) bias_gradient_kernel(const __grid_constant__ BiasArguments a) {
+  constexpr int kKeys = Storage<kHeadSize>::kKeys;
+  using Scores = ScoreTile<T, Axis::queries, kKeys>;
+  auto& shared = sm90::shared_storage<Storage<kHeadSize>>();
+  const Params& p = a.p;
+  const int warp = sm90::uniform(threadIdx.x / 32), lane = sm90::lane_index();
+  if (threadIdx.x == 0) {
+    shared.loaded.init(1);
+    sm90::fence_async_proxy();
+  }
+
+  Terms<kKeys> next(a);
+  auto load_next = [&] {
+    __syncthreads();
+    if (next.done || warp != 0 || !sm90::elect_one()) return;
+    const Item& item = next.item;
+    shared.loaded.arrive_expecting(sizeof(shared.in));
+    a.q.load(shared.in.q, item.queries(item.head), item.first, shared.loaded);
+    a.k.load(shared.in.k, item.keys(item.head / p.group), next.first_key(), shared.loaded);
+    a.dout.load(shared.in.dout, item.queries(item.head), item.first, shared.loaded);
+    a.v.load(shared.in.v, item.keys(item.head / p.group), next.first_key(), shared.loaded);
+  };
+  load_next();
+
+  float sums[kKeys / 2] = {};
+  for (uint32_t parity = 0; !__any_sync(sm90::kAllLanes, next.done); parity ^= 1) {
+    const Terms<kKeys> tile = next;
+    const int first_row = tile.item.first + 16 * warp;
+    const HeldRowTerms row_terms(p, a.query_tiles, tile.item, tile.item.head, first_row);
+    const HeadTerms head = head_terms(p, tile.item.b, tile.item.head);
+    next.advance(a);
+
+    float scores[kKeys / 2], slopes[kKeys / 2];
+    shared.loaded.wait(parity);
+    sm90::start_product<T>(scores, sm90::rows_of(shared.in.q, warp / 4 * 64), sm90::rows_of(shared.in.k),
+                           false);
+    sm90::start_product<T>(slopes, sm90::rows_of(shared.in.dout, warp / 4 * 64), sm90::rows_of(shared.in.v),
+                           false);
+    sm90::finish_products<0>(scores, slopes);
+    load_next();
+
+    const Scores view(p, tile.item, first_row, tile.first_key());
+    const Range whole = Scores::wholly_visible(p, tile.item.sequence, first_row);
+    const bool clipped = !whole.covers(tile.first_key(), tile.first_key() + kKeys);
+    score_gradient(p, a.scaling, view, row_terms, clipped).general(scores, slopes, head, tile.partial, true);
+    const int real_rows = tile.item.sequence.q_length - first_row - lane / 4;
+#pragma unroll
+    for (int e = 0; e < kKeys / 2; ++e) sums[e] += 8 * row_of(e) < real_rows ? slopes[e] : 0;
+  }
+
+#pragma unroll
+  for (int e = 0; e < kKeys / 2; ++e)
+    shared.sums[16 * warp + lane / 4 + 8 * row_of(e)][lane % 4 * 2 + column_of(e)] = sums[e];
+  __syncthreads();
+  write_sums<kKeys>(a, next.at, shared.sums);
+}
+
+template <class T, int kHeadSize>
+void launch_bias_gradient(const Params& p, const Gradients& g, const QueryTiles& query_tiles,
+                          Context& context) {
+  using Shared = Storage<kHeadSize>;
+  const TileMap tile_map = build_tile_map(p, kQueries, Shared::kKeys, context);
+  const int sizes[] = {ceil_div(p.kv_tokens, Shared::kKeys), ceil_div(p.q_tokens, kQueries), p.heads,
+                       p.batch};
+  const int64_t strides[] = {g.dbias.key_stride, g.dbias.query_stride, g.dbias.head_stride,
+                             g.dbias.batch_stride};
+  if (context.sizing) return;
+
+  BiasArguments a{make_token_map<typename Shared::QueryTile>(p, Axis::queries, p.q, p.head_size),
+                  make_token_map<typename Shared::KeyTile>(p, Axis::keys, p.k, p.head_size),
+                  make_token_map<typename Shared::KeyTile>(p, Axis::keys, p.v, p.value_size),
+                  make_token_map<typename Shared::QueryTile>(p, Axis::queries, g.dout, p.value_size),
+                  p,
+                  g.dbias,
+                  query_tiles,
+                  tile_map,
+                  Scaling(p)};
+  int64_t blocks = 1;
+  for (int axis = 0; axis < 4; ++axis) {
+    a.sizes[axis] = sizes[axis];
+    a.summed[axis] = strides[axis] == 0;
+    if (!a.summed[axis]) blocks *= sizes[axis];
+  }
+  require(blocks <= INT_MAX, "bias must have at most 2^31 tiles to be differentiated, got ", blocks);
+  sm90::launch<bias_gradient_kernel<T, kHeadSize>>(context, sm90::Start::in_order, blocks, kThreads,
+                                                   sizeof(Shared), a);
+}
+
+}  // namespace
+
+void write_bias_gradient(const Params& p, const Gradients& g, const QueryTiles& query_tiles,
+                         Context& context) {
+  with_half_type(p.dtype, [&](auto zero) {
+    with_bucket<false>(
+        p, [&](auto size) { launch_bias_gradient<decltype(zero), size.value>(p, g, query_tiles, context); });
+  });
+}
+
+}  // namespace twinattn::attention::hopper

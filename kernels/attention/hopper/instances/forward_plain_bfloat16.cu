@@ -1,0 +1,5 @@
+#include "kernels/attention/hopper/forward_pass.h"
+
+namespace twinattn::attention::hopper {
+template void run_forward<gpu::BFloat16, false>(const Params&, Context&);
+}

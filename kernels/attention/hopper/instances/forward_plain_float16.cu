@@ -1,0 +1,5 @@
+#include "kernels/attention/hopper/forward_pass.h"
+
+namespace twinattn::attention::hopper {
+template void run_forward<gpu::Half, false>(const Params&, Context&);
+}

@@ -1,0 +1,273 @@
+#pragma once
+
+#include "kernels/attention/hopper/steps.h"
+#include "kernels/attention/score.h"
+#include "kernels/gpu/numeric.h"
+
+// The rules of masking, scoring and dropout, applied to a warp's accumulator of q.k products.
+namespace twinattn::attention::hopper {
+
+// Its error is within a float16 rounding of the result.
+TWINATTN_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The kernels hold a score as a multiple of `unit`, which is positive and folds into the exponential's one
+// multiply-add. That saves a multiplication wherever nothing is added to the score.
+struct Scaling {
+  float unit, inverse_unit, unit_log2e;
+  float before_tanh;
+  float to_units;  // multiplies q.k, or its tanh; 1 unless `converts`
+  bool converts;
+
+  Scaling() = default;
+  explicit Scaling(const Params& p) {
+    const float factor = p.softcap.narrow != 0 ? p.softcap.narrow : p.scale.narrow;
+    converts = p.bias || p.alibi_slopes || !(factor > 1e-12f && factor < 1e12f);
+    unit = converts ? 1 : factor;
+    inverse_unit = 1 / unit;
+    unit_log2e = unit * kLog2E;
+    before_tanh = p.softcap.narrow != 0 ? float(p.scale.wide / p.softcap.wide) : 0;
+    to_units = converts ? factor : 1;
+  }
+
+  // One multiply-add of a score and minus its row's maximum leaves that maximum's rounding error in the
+  // exponent. Past this size the error could show, and the maximum is subtracted first.
+  static constexpr float kLargeMaximum = 256;
+  TWINATTN_DEVICE float subtract(float score, float maximum) const {
+    return (__fmul_rn(score, unit) - maximum) * inverse_unit;
+  }
+};
+
+inline bool needs_general_kernel(const Params& p) { return p.is_general() || Scaling(p).converts; }
+
+// Element e of an accumulator is in the thread's row e / 2 % 2, this far from its first column.
+TWINATTN_DEVICE constexpr int row_of(int e) { return e / 2 % 2; }
+TWINATTN_DEVICE constexpr int column_of(int e) { return e / 4 * 8 + e % 2; }
+
+// The softcap's tanh.
+template <int kCount>
+TWINATTN_DEVICE void squash(float (&scores)[kCount], const Scaling& scaling) {
+#pragma unroll
+  for (float& score : scores) score = fast_tanh(score * scaling.before_tanh);
+}
+
+// Rounds on its own, so that every pass gives a score the same bits.
+template <int kCount>
+TWINATTN_DEVICE void convert(float (&scores)[kCount], const Scaling& scaling) {
+#pragma unroll
+  for (float& score : scores) score = __fmul_rn(score, scaling.to_units);
+}
+
+// `distance` is from each row to the thread's first column.
+template <int kCount>
+TWINATTN_DEVICE void add_alibi_tile(float (&scores)[kCount], const float (&slope)[2],
+                                    const float (&distance)[2]) {
+#pragma unroll
+  for (int e = 0; e < kCount; ++e)
+    scores[e] = add_alibi(scores[e], slope[row_of(e)], distance[row_of(e)] - column_of(e));
+}
+
+// Hides the columns outside each row's range. `first` is the tile's first column.
+template <int kCount>
+TWINATTN_DEVICE void hide_outside(float (&scores)[kCount], const Range (&visible)[2], int first) {
+  const int own = first + sm90::lane_index() % 4 * 2;
+  if (__any_sync(sm90::kAllLanes, greater(visible[0].begin, visible[1].begin) > first)) {
+    const int begin[2] = {visible[0].begin - own, visible[1].begin - own};
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) scores[e] = column_of(e) < begin[row_of(e)] ? -kInfinity : scores[e];
+  }
+  const int end[2] = {visible[0].end - own, visible[1].end - own};
+#pragma unroll
+  for (int e = 0; e < kCount; ++e) scores[e] = column_of(e) >= end[row_of(e)] ? -kInfinity : scores[e];
+}
+
+// One bit for each element of an accumulator.
+template <int kCount>
+struct Bits {
+  uint32_t words[ceil_div(kCount, 32)] = {};
+
+  TWINATTN_DEVICE void set(int e, bool value) { words[e / 32] |= value ? 1u << e % 32 : 0; }
+  TWINATTN_DEVICE void fill_where_clear(float (&values)[kCount], float filler) const {
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) values[e] = words[e / 32] >> e % 32 & 1 ? values[e] : filler;
+  }
+};
+
+// A warp's 16 rows of a score tile. Its rows lie along the held axis, so they are keys in a key-major pass.
+template <class T, Axis kHeld, int kColumns>
+class ScoreTile {
+  static constexpr int kCount = kColumns / 2;
+  static constexpr bool kQueryRows = kHeld == Axis::queries;
+  using Values = float[kCount];
+
+ public:
+  // The rows and columns count within the sequence.
+  TWINATTN_DEVICE ScoreTile(const Params& p, const Item& item, int first_row, int first_column)
+      : p_(p), item_(item), first_row_(first_row), first_column_(first_column) {}
+
+  // The columns that all the warp's rows see. Padding queries may see anything, as nothing comes of them.
+  static TWINATTN_DEVICE Range wholly_visible(const Params& p, const Sequence& s, int first_row) {
+    if constexpr (kQueryRows) return keys_of_all(p, s, first_row, first_row + 16);
+    return first_row + 16 <= s.k_length ? queries_of_all(p, s, first_row, first_row + 16) : Range{0, 0};
+  }
+
+  TWINATTN_DEVICE void hide_out_of_range(Values& scores) const {
+    const Sequence& s = item_.sequence;
+    Range visible[2];
+    for (int r = 0; r < 2; ++r) {
+      visible[r] = kQueryRows ? keys_of_query(p_, s, row(r)) : queries_of_key(p_, s, row(r));
+      if (!kQueryRows && row(r) >= s.k_length) visible[r].end = 0;
+    }
+    hide_outside(scores, visible, first_column_);
+  }
+
+  // Everything between the softcap's tanh and the range masks.
+  TWINATTN_DEVICE void add_terms(Values& scores, const Scaling& scaling, const HeadTerms& head,
+                                 bool partial) const {
+    if (scaling.converts) {
+      convert(scores, scaling);
+      if (p_.bias) add_bias_tile(scores, head.h);
+      if (p_.alibi_slopes)
+        add_alibi_tile(scores, {head.alibi_slope, head.alibi_slope}, {distance(0), distance(1)});
+    }
+    if (partial) hide_pairs(scores, head.h);
+  }
+
+  // Calls use(e, kept) for each element. The lanes share the work of hashing the columns.
+  template <class Use>
+  TWINATTN_DEVICE void draw_dropout(const DropoutPattern& pattern, Use use) const {
+    const int lane = sm90::lane_index();
+    uint32_t row_factor[2], hashed;
+    for (int r = 0; r < 2; ++r)
+      row_factor[r] = kQueryRows ? pattern.query_factor(row(r)) : pattern.key_factor(row(r));
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) {
+      if (row_of(e) == 1) continue;
+      if (column_of(e) % 32 == 0) {
+        const int column = first_column_ + column_of(e) + lane;
+        hashed = kQueryRows ? pattern.key_factor(column) : pattern.query_factor(column);
+      }
+      const uint32_t column_factor = __shfl_sync(sm90::kAllLanes, hashed, column_of(e) % 32 + lane % 4 * 2);
+      use(e, is_kept(p_.dropout, row_factor[0], column_factor));
+      use(e + 2, is_kept(p_.dropout, row_factor[1], column_factor));
+    }
+  }
+
+  // Brings the bias of the tile after this one into L2.
+  TWINATTN_DEVICE void prefetch_next_bias(int h) const {
+    if (!p_.bias || p_.bias.key_stride != 1 || p_.bias.query_stride == 0) return;
+    const int lane = sm90::lane_index(), next = first_column_ + kColumns;
+    auto fetch = [&](int i, int j) {
+      if (i >= p_.q_tokens || j >= p_.kv_tokens) return;
+      sm90::prefetch_line(static_cast<const char*>(p_.bias.data) +
+                          p_.bias.offset(item_.b, h, i, j) * size_of(p_.bias.dtype));
+    };
+    if constexpr (kQueryRows) {
+      for (int j = lane / 16 * 32; j < kColumns; j += 64) fetch(first_row_ + lane % 16, next + j);
+    } else {
+      for (int i = lane; i < kColumns; i += 32) fetch(next + i, first_row_);
+    }
+  }
+
+ private:
+  TWINATTN_DEVICE int row(int r) const { return first_row_ + sm90::lane_index() / 4 + 8 * r; }
+  TWINATTN_DEVICE int column(int e) const {
+    return first_column_ + sm90::lane_index() % 4 * 2 + column_of(e);
+  }
+  // Reads past a tensor's edge are moved onto it. Range masks hide what they return.
+  TWINATTN_DEVICE int last_row() const { return (kQueryRows ? p_.q_tokens : p_.kv_tokens) - 1; }
+  TWINATTN_DEVICE int last_column() const { return (kQueryRows ? p_.kv_tokens : p_.q_tokens) - 1; }
+
+  template <class Element>
+  TWINATTN_DEVICE const Element* row_start(const Pairs& pairs, int h, int r) const {
+    const int index = lesser(row(r), last_row());
+    return static_cast<const Element*>(pairs.data) +
+           pairs.offset(item_.b, h, kQueryRows ? index : 0, kQueryRows ? 0 : index);
+  }
+
+  template <class Element>
+  TWINATTN_DEVICE void add_strided_bias(Values& scores, int h) const {
+    const Element* rows[2] = {row_start<Element>(p_.bias, h, 0), row_start<Element>(p_.bias, h, 1)};
+    const int64_t stride = kQueryRows ? p_.bias.key_stride : p_.bias.query_stride;
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) {
+      scores[e] =
+          add_bias(scores[e], float(__ldg(rows[row_of(e)] + lesser(column(e), last_column()) * stride)));
+    }
+  }
+
+  // Reads two keys at a time. With keys as rows, each 8 x 8 block is read untransposed and then turned.
+  TWINATTN_DEVICE void add_paired_bias(Values& scores, int h) const {
+    const int lane = sm90::lane_index();
+    const int i = (kQueryRows ? first_row_ : first_column_) + lane / 4;
+    const int j = (kQueryRows ? first_column_ : first_row_) + lane % 4 * 2;
+    const T* first = static_cast<const T*>(p_.bias.data) + p_.bias.offset(item_.b, h, i, j);
+    uint32_t pairs[kCount / 2];
+#pragma unroll
+    for (int e = 0; e < kCount; e += 2) {
+      const int down = kQueryRows ? 8 * row_of(e) : column_of(e),
+                across = kQueryRows ? column_of(e) : 8 * row_of(e);
+      pairs[e / 2] = __ldg(reinterpret_cast<const uint32_t*>(first + down * p_.bias.query_stride + across));
+    }
+#pragma unroll
+    for (int e = 0; e < kCount; e += 2) {
+      const float2 bias = sm90::unpack<T>(kQueryRows ? pairs[e / 2] : sm90::transpose_matrix(pairs[e / 2]));
+      scores[e] = add_bias(scores[e], bias.x);
+      scores[e + 1] = add_bias(scores[e + 1], bias.y);
+    }
+  }
+
+  TWINATTN_DEVICE void add_bias_tile(Values& scores, int h) const {
+    const Pairs& bias = p_.bias;
+    if (lesser(last_row(), last_column()) < 0) return;
+    if (bias.dtype == DType::float32) return add_strided_bias<float>(scores, h);
+    const bool inside = first_row_ + 15 <= last_row() && first_column_ + kColumns - 1 <= last_column();
+    const bool even = (reinterpret_cast<uintptr_t>(bias.data) / 2 | bias.batch_stride | bias.head_stride |
+                       bias.query_stride) %
+                          2 ==
+                      0;
+    if (__all_sync(sm90::kAllLanes, inside && even && bias.key_stride == 1))
+      return add_paired_bias(scores, h);
+    add_strided_bias<T>(scores, h);
+  }
+
+  TWINATTN_DEVICE float distance(int r) const {
+    return row(r) + (kQueryRows ? item_.sequence.offset : -item_.sequence.offset) - column(0);
+  }
+
+  // The loops gather bits and stay rolled, which keeps this rare path small.
+  TWINATTN_DEVICE void hide_pairs(Values& scores, int h) const {
+    Bits<kCount> kept;
+    const int rows[2] = {lesser(row(0), last_row()), lesser(row(1), last_row())};
+#pragma unroll
+    for (int word = 0; word < ceil_div(kCount, 32); ++word) {
+      const int bits = lesser(kCount - 32 * word, 32);
+      auto gather = [&](auto keeps) {
+        uint32_t found = 0;
+#pragma unroll 1
+        for (int group = 0; group < bits; group += 8) {
+#pragma unroll
+          for (int e = 0; e < 8; ++e) {
+            const int index = lesser(column(e) + 2 * (32 * word + group), last_column());
+            found |= uint32_t(kQueryRows ? keeps(rows[row_of(e)], index) : keeps(index, rows[row_of(e)]))
+                     << (group + e);
+          }
+        }
+        return found;
+      };
+      kept.words[word] = ~0u;
+      if (p_.mask) kept.words[word] = gather([&](int i, int j) { return mask_keeps(p_, item_.b, h, i, j); });
+      if (p_.q_segments)
+        kept.words[word] &= gather([&](int i, int j) { return segments_match(p_, item_.b, i, j); });
+    }
+    kept.fill_where_clear(scores, -kInfinity);
+  }
+
+  const Params& p_;
+  const Item& item_;
+  int first_row_, first_column_;
+};
+
+}  // namespace twinattn::attention::hopper

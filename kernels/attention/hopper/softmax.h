@@ -1,0 +1,88 @@
+#pragma once
+
+#include "kernels/attention/hopper/scores.h"
+#include "kernels/attention/online_softmax.h"
+
+namespace twinattn::attention::hopper {
+
+// The running softmax of a thread's two rows.
+//
+// The reference that scores are measured from need not be their exact maximum. It moves only when a score
+// passes it by kHeadroom, so most tiles pay for no shuffles and no rescaling of the output.
+class RunningSoftmax {
+  static constexpr float kHeadroom = 3;
+
+ public:
+  // Turns scores into unnormalised weights. Returns whether the output so far must now be rescale()d.
+  template <bool kMayKeepReference, int kCount>
+  TWINATTN_DEVICE bool absorb(float (&scores)[kCount], const Scaling& scaling) {
+    const bool moves = !kMayKeepReference || passes_limit(scores);
+    if (moves) move_reference(scores, scaling);
+#pragma unroll
+    for (int e = 0; e < kCount; ++e)
+      scores[e] = gpu::fast_exp2(fmaf(scores[e], scaling.unit_log2e, offset_[row_of(e)]));
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) sum_[row_of(e)] += scores[e];
+    return moves;
+  }
+
+  template <int kCount>
+  TWINATTN_DEVICE void rescale(float (&out)[kCount]) const {
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) out[e] *= shrink_[row_of(e)];
+  }
+
+  TWINATTN_DEVICE float reference(int r) const { return reference_[r]; }
+  TWINATTN_DEVICE float row_sum(int r) const {
+    const float half = sum_[r] + __shfl_xor_sync(sm90::kAllLanes, sum_[r], 1);
+    return half + __shfl_xor_sync(sm90::kAllLanes, half, 2);
+  }
+
+ private:
+  // Compared as integers, three at a time, floats keep their order against a limit that is not negative.
+  // Any other limit is stored as the lowest integer, which every score passes.
+  template <int kCount>
+  TWINATTN_DEVICE bool passes_limit(const float (&scores)[kCount]) const {
+    int highest[2] = {INT_MIN, INT_MIN};
+#pragma unroll
+    for (int e = 0; e < kCount; e += 2) {
+      highest[row_of(e)] =
+          __vimax3_s32(highest[row_of(e)], __float_as_int(scores[e]), __float_as_int(scores[e + 1]));
+    }
+    return __any_sync(sm90::kAllLanes, highest[0] >= limit_[0] || highest[1] >= limit_[1]);
+  }
+
+  template <int kCount>
+  TWINATTN_DEVICE void move_reference(float (&scores)[kCount], const Scaling& scaling) {
+    float highest[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int e = 1; e < kCount; ++e) highest[row_of(e)] = fmaxf(highest[row_of(e)], scores[e]);
+    float finite[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      highest[r] = fmaxf(highest[r], __shfl_xor_sync(sm90::kAllLanes, highest[r], 1));
+      highest[r] = fmaxf(highest[r], __shfl_xor_sync(sm90::kAllLanes, highest[r], 2));
+      const float moved = fmaxf(reference_[r], __fmul_rn(highest[r], scaling.unit));
+      finite[r] = finite_maximum(moved);
+      shrink_[r] = gpu::fast_exp2((reference_[r] - finite[r]) * kLog2E);
+      sum_[r] *= shrink_[r];
+      reference_[r] = moved;
+      offset_[r] = -finite[r] * kLog2E;
+      limit_[r] =
+          moved + kHeadroom > 0 ? __float_as_int((moved + kHeadroom) * scaling.inverse_unit) : INT_MIN;
+    }
+    if (__any_sync(sm90::kAllLanes, fmaxf(fabsf(finite[0]), fabsf(finite[1])) > Scaling::kLargeMaximum)) {
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) scores[e] = scaling.subtract(scores[e], finite[row_of(e)]);
+      offset_[0] = offset_[1] = 0;
+      limit_[0] = INT_MIN;
+    }
+  }
+
+  float reference_[2] = {-kInfinity, -kInfinity};
+  float sum_[2] = {0, 0};  // over this thread's columns
+  float offset_[2] = {0, 0}, shrink_[2] = {0, 0};
+  int limit_[2] = {INT_MIN, INT_MIN};
+};
+
+}  // namespace twinattn::attention::hopper

@@ -1,0 +1,145 @@
+#pragma once
+
+#include "kernels/gpu/sm90/copy.h"
+#include "kernels/gpu/sm90/wgmma.h"
+
+// Tiles of 16-bit elements in shared memory and in registers, and their products.
+namespace twinattn::sm90 {
+
+constexpr int panel_width(int columns) { return columns % 64 == 0 ? 64 : 32; }
+
+// A matrix cut into panels of columns, each swizzled as the copy engine and the tensor cores expect.
+template <int kRowCount, int kColumnCount>
+struct alignas(1024) Tile {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr int kPanelWidth = panel_width(kColumns), kPanels = kColumns / kPanelWidth;
+  static constexpr int kRowBytes = 2 * kPanelWidth, kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  static_assert(kRows % 16 == 0 && kColumns % 32 == 0);
+
+  uint8_t bytes[kBytes];
+
+  static TWINATTN_DEVICE constexpr uint32_t unswizzled(uint32_t row, uint32_t column) {
+    return column / kPanelWidth * kPanelBytes + row * kRowBytes + column % kPanelWidth * 2;
+  }
+  static TWINATTN_DEVICE uint32_t offset(uint32_t row, uint32_t column) {
+    const uint32_t swizzle = kPanelWidth == 64 ? row % 8 : row / 2 % 4;
+    return column / kPanelWidth * kPanelBytes + row * kRowBytes + (column % kPanelWidth * 2 ^ swizzle * 16);
+  }
+  TWINATTN_DEVICE uint32_t address(int row, int column) const {
+    return shared_address(this) + offset(row, column);
+  }
+  TWINATTN_DEVICE uint32_t panel(int index) const { return shared_address(this) + index * kPanelBytes; }
+};
+
+// A tile as an operand of a product, from some row or column on. It is summed along its columns, or when
+// transposed along its rows.
+template <class Source, bool kIsTransposed>
+struct Operand {
+  static constexpr bool kTransposed = kIsTransposed;
+  static constexpr int kSteps = (kTransposed ? Source::kRows : Source::kColumns) / 16;
+
+  uint32_t low;
+
+  TWINATTN_DEVICE Operand(const Source& tile, uint32_t offset)
+      : low(((shared_address(&tile) + offset) & 0x3ffff) / 16 | (kTransposed ? Source::kPanelBytes / 16 : 1)
+                                                                    << 16) {}
+  TWINATTN_DEVICE Descriptor step(int index) const {
+    constexpr uint32_t kSwizzleMode = Source::kPanelWidth == 64 ? 1 : 2;
+    const uint32_t skip = kTransposed ? Source::unswizzled(16 * index, 0) : Source::unswizzled(0, 16 * index);
+    return {low + skip / 16, kSwizzleMode << 30 | 8 * Source::kRowBytes / 16};
+  }
+};
+
+template <class Source>
+TWINATTN_DEVICE Operand<Source, false> rows_of(const Source& tile, int first_row = 0) {
+  return {tile, Source::unswizzled(first_row, 0)};
+}
+
+template <class Source>
+TWINATTN_DEVICE Operand<Source, true> columns_of(const Source& tile, int first_column = 0) {
+  return {tile, Source::unswizzled(0, first_column)};
+}
+
+// Starts d = a * b, or d += a * b, as one group for wgmma_wait.
+template <class T, int kCount, class Source, bool kTransposed, class B>
+TWINATTN_DEVICE void start_product(float (&d)[kCount], Operand<Source, kTransposed> a, B b, bool accumulate) {
+  static_assert(decltype(a)::kSteps == B::kSteps);
+  pin(d);
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < B::kSteps; ++k) {
+    Wgmma<2 * kCount>::template run<T, kTransposed, B::kTransposed>(d, a.step(k), b.step(k),
+                                                                    accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+template <class T, int kCount, class B>
+TWINATTN_DEVICE void start_product(float (&d)[kCount], uint32_t (&a)[4 * B::kSteps], B b, bool accumulate) {
+  pin(d);
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < B::kSteps; ++k) {
+    Wgmma<2 * kCount>::template run<T, B::kTransposed>(d, a + 4 * k, b.step(k), accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+// Waits until at most kPending products are unfinished, which frees these registers.
+template <int kPending, class... Registers>
+TWINATTN_DEVICE void finish_products(Registers&... registers) {
+  wgmma_wait<kPending>();
+  (pin(registers), ...);
+}
+
+template <class T>
+TWINATTN_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, gpu::Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+TWINATTN_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, gpu::Half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+// Rounds an accumulator into the `a` operand of a later product.
+template <class T, int kCount>
+TWINATTN_DEVICE void pack(uint32_t (&to)[kCount / 2], const float (&from)[kCount]) {
+#pragma unroll
+  for (int e = 0; e < kCount / 2; ++e) to[e] = pack<T>(from[2 * e], from[2 * e + 1]);
+  pin(to);
+}
+
+// Loads a warp's 16 rows as an `a` operand.
+template <class Source>
+TWINATTN_DEVICE void load_rows(uint32_t (&to)[Source::kColumns / 4], const Source& tile, int first_row) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int k = 0; k < Source::kColumns / 16; ++k) {
+    load_matrices(to + 4 * k, tile.address(first_row + lane % 16, 16 * k + lane / 16 * 8));
+  }
+}
+
+// Stores a warp's 16 rows as columns of the tile.
+template <class Target>
+TWINATTN_DEVICE void store_as_columns(Target& tile, int first_column,
+                                      const uint32_t (&from)[Target::kRows / 4]) {
+  const int lane = lane_index();
+  const uint32_t first = tile.address(lane % 8 + lane / 16 * 8, first_column + (lane & 8));
+#pragma unroll
+  for (int k = 0; k < Target::kRows / 16; ++k)
+    store_matrices<true>(first + Target::unswizzled(16 * k, 0), from + 4 * k);
+}
+
+}  // namespace twinattn::sm90
