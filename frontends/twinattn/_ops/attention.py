@@ -35,7 +35,10 @@ _NUMBERS = {**SCORE_NUMBERS, "layout": int, "q_offset": int, "dropout": float, "
 
 
 def _layout_of(arrays: Arrays, numbers: Numbers) -> str:
-    return PACKED_LAYOUT if "cu_seqlens_q" in arrays else LAYOUTS[numbers.get("layout", 0)]
+    code = numbers.get("layout", 0)
+    if not 0 <= code < len(LAYOUTS):
+        raise ValueError(f"attention: layout must be between 0 and {len(LAYOUTS) - 1}, got {code}")
+    return PACKED_LAYOUT if "cu_seqlens_q" in arrays else LAYOUTS[code]
 
 
 def describe_rows(arrays: Arrays, numbers: Numbers, q_shape: Shape, v_shape: Shape) -> Results:

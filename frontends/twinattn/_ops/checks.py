@@ -129,7 +129,7 @@ class Checker(ABC):
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> int:
         if isinstance(value, bool) or not isinstance(value, (int, Integral, *self.symbolic_ints)):
             self.wrong_type(f"{name} must be an int, got {self.kind_of(value)}")
-        number: Any = value if isinstance(value, (int, *self.symbolic_ints)) else int(value)
+        number: Any = value if isinstance(value, (int, *self.symbolic_ints)) else int(value)  # type: ignore[call-overload]
         if self.known(number < low) or (high is not None and self.known(number > high)):
             bounds = f"at least {low}" if high is None else f"between {low} and {high}"
             self.wrong_value(f"{name} must be {bounds}, got {number}")

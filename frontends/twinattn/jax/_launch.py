@@ -106,7 +106,7 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
     op, avals = call.op, (*context.avals_in, *context.avals_out)
     name, views = op.native or op.name, _views(call, avals)
     numbers = op.native_numbers(dict(call.numbers))
-    threads = os.cpu_count() or 1
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # XLA aligns every buffer to at least this, and the sizing pass reads no memory.
     base = 256
     tensors = {}

@@ -1,0 +1,17 @@
+"""The paged generation example."""
+
+from examples import generate_paged as example
+
+
+def test_each_prompt_is_continued_from_its_own_pages(frontend):
+    make_step = getattr(example, f"{frontend.name}_step")
+    assert example.generate(make_step, example.PROMPTS, 60) == [
+        " cut into pages, and each sequence owns a list of them.",
+        (" three one two" * 5)[:60],
+        " brown fox jumps over a lazy dog.",
+    ]
+
+
+def test_the_command(frontend, capsys):
+    example.main(["abcde abc", "--tokens", "3"])
+    assert f"{frontend.name}:\n  abcde abc[de ]" in capsys.readouterr().out
