@@ -10,6 +10,7 @@ foreach(architecture IN LISTS GPU_ARCHITECTURES)
 endforeach()
 list(APPEND gencode "-gencode=arch=${virtual},code=${virtual}")
 
+set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 target_sources(kernels PRIVATE ${GPU_SOURCES})
 set_source_files_properties(${GPU_SOURCES} PROPERTIES COMPILE_OPTIONS "${CUDA_FLAGS};${gencode}")
 target_compile_definitions(kernels PUBLIC TWINATTN_WITH_GPU)
