@@ -1,5 +1,6 @@
 """A native op's description, from which each frontend derives its calls, gradients, vmap and sharding."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,6 +82,24 @@ class Op:
     def native_numbers(self, numbers: Numbers) -> Numbers:
         return {name: value for name, value in numbers.items() if name not in self.frontend_numbers}
 
+    def native_views(
+        self, name: str, shape: Shape, strides: Shape, arrays: Arrays, numbers: Numbers
+    ) -> list[tuple[str, int, Shape, Shape]]:
+        """The name, offset, shape and strides of each native tensor that an array of a call holds.
+
+        PyTorch's ops take the whole array too: with symbolic sizes, Inductor loses mutated views' offsets.
+        """
+        parts = self.native_names.get(name, (name,))
+        if len(parts) == 1:
+            return [(parts[0], 0, shape, strides)]
+        axis = self.axes(arrays, numbers)[name].index(PARTS)
+        if tuple(shape[axis : axis + 1]) != (len(parts),):
+            raise ValueError(
+                f"{self.name}: {name} must have size {len(parts)} on axis {axis}, got {tuple(shape)}"
+            )
+        view = (*shape[:axis], *shape[axis + 1 :]), (*strides[:axis], *strides[axis + 1 :])
+        return [(part, index * strides[axis], *view) for index, part in enumerate(parts)]
+
     def no_derivative(self) -> str:
         if self.inference_only:
             return f"{self.name}: is for inference only and has no gradient"
@@ -95,6 +114,10 @@ def extents(axes: Axes, shapes: Mapping[str, Shape]) -> dict[str, int]:
             if letter.isalpha() and sizes.get(letter, 1) == 1:
                 sizes[letter] = size
     return sizes
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def shapes_of(arrays: Arrays) -> dict[str, Shape]:

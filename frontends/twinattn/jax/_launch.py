@@ -1,6 +1,5 @@
 """One device's call into the native module, as an XLA FFI custom call."""
 
-import math
 import os
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from twinattn import _native
-from twinattn._ops.op import PARTS, Arrays, Axes, Op, Results, Shape
+from twinattn._ops.op import Arrays, Axes, Op, Results, Shape, contiguous_strides
 
 _GPU = _native.PLATFORMS[_native.GPU_PLATFORM]
 _TARGET = "twinattn"
@@ -88,17 +87,12 @@ def _register_handlers() -> None:
 
 def _views(call: Call, avals: Any) -> dict[str, tuple[int, int, Shape, Shape]]:
     """Each native tensor's buffer, offset, shape and strides. An updated input gives way to its result."""
-    axes = call.axes(avals[: len(call.inputs)])
-    views = {}
+    inputs, views = call.single(avals[: len(call.inputs)]), {}
     for buffer, (name, aval) in enumerate(zip((*call.inputs, *call.wanted), avals, strict=True)):
-        shape = list(aval.shape)
-        strides = [math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))]
-        step = 0
-        if (axis := axes[name].find(PARTS)) >= 0:
-            del shape[axis]
-            step = strides.pop(axis)
-        for index, part in enumerate(call.op.native_names.get(name, (name,))):
-            views[part] = (buffer, index * step, tuple(shape), tuple(strides))
+        parts = call.op.native_views(
+            name, aval.shape, contiguous_strides(aval.shape), inputs, dict(call.numbers)
+        )
+        views |= {part: (buffer, offset, shape, strides) for part, offset, shape, strides in parts}
     return views
 
 

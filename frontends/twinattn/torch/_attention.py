@@ -10,15 +10,18 @@ from twinattn._ops.attention_checks import (
     prepare_attention,
     prepare_qkvpacked,
     prepare_varlen,
-    returned,
     wanted_results,
 )
 from twinattn.torch._checks import TorchChecker, autocast, autocast_bias, autocasting
 from twinattn.torch._operator import Operator
-from twinattn.torch._repeats import REPEATS, Repeat, remember, signature_of
+from twinattn.torch._repeats import Repeats
 
 _FORWARD = Operator(FORWARD)
 _QKVPACKED = Operator(QKVPACKED_FORWARD)
+_OPTIONAL = "q_lengths kv_lengths segment_ids mask bias alibi_slopes sinks"
+_PADDED_CALLS = Repeats(_FORWARD, f"q k v {_OPTIONAL}")
+_VARLEN_CALLS = Repeats(_FORWARD, "q k v cu_seqlens_q cu_seqlens_k alibi_slopes sinks")
+_QKVPACKED_CALLS = Repeats(_QKVPACKED, f"qkv {_OPTIONAL}")
 
 
 def attention(
@@ -53,16 +56,11 @@ def attention(
     """
     if autocasting():
         q, k, v, bias = autocast(q), autocast(k), autocast(v), autocast_bias(bias)
-    signature = None
-    if q_lengths is kv_lengths is segment_ids is mask is bias is alibi_slopes is sinks is None:
-        signature = signature_of(
-            q,
-            k,
-            v,
-            (scale, causal, window, q_offset, softcap, dropout, layout, return_lse, deterministic, backend),
-        )
-        if signature is not None and (repeat := REPEATS.get(signature)):
-            return repeat(q, k, v)
+    arguments = (q, k, v, q_lengths, kv_lengths, segment_ids, mask, bias, alibi_slopes, sinks)
+    options = (scale, causal, window, q_offset, softcap, dropout, return_lse, deterministic, backend, layout)
+    signature, repeat = _PADDED_CALLS.find(arguments, options)
+    if repeat:
+        return repeat(arguments)
     check = TorchChecker("attention")
     arrays, numbers = prepare_attention(
         check,
@@ -87,10 +85,7 @@ def attention(
         deterministic=deterministic,
         backend=backend,
     )
-    wanted = wanted_results(check, return_lse)
-    if signature is not None and len(arrays) == 3:
-        return remember(signature, Repeat(_FORWARD, arrays, numbers, wanted))(q, k, v)
-    return returned(_FORWARD(arrays, numbers, wanted))
+    return _PADDED_CALLS.run(signature, arguments, arrays, numbers, wanted_results(check, return_lse))
 
 
 def attention_varlen(
@@ -121,6 +116,23 @@ def attention_varlen(
     """
     if autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
+    arguments = (q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks)
+    options = (
+        scale,
+        causal,
+        window,
+        q_offset,
+        softcap,
+        dropout,
+        return_lse,
+        deterministic,
+        backend,
+        max_seqlen_q,
+        max_seqlen_k,
+    )
+    signature, repeat = _VARLEN_CALLS.find(arguments, options)
+    if repeat:
+        return repeat(arguments)
     check = TorchChecker("attention_varlen")
     arrays, numbers = prepare_varlen(
         check,
@@ -143,7 +155,7 @@ def attention_varlen(
         deterministic=deterministic,
         backend=backend,
     )
-    return returned(_FORWARD(arrays, numbers, wanted_results(check, return_lse)))
+    return _VARLEN_CALLS.run(signature, arguments, arrays, numbers, wanted_results(check, return_lse))
 
 
 def attention_qkvpacked(
@@ -172,6 +184,23 @@ def attention_qkvpacked(
     """`attention` on q, k and v stacked along `axis`. The backward pass fills one gradient buffer."""
     if autocasting():
         qkv, bias = autocast(qkv), autocast_bias(bias)
+    arguments = (qkv, q_lengths, kv_lengths, segment_ids, mask, bias, alibi_slopes, sinks)
+    options = (
+        scale,
+        causal,
+        window,
+        q_offset,
+        softcap,
+        dropout,
+        return_lse,
+        deterministic,
+        backend,
+        layout,
+        axis,
+    )
+    signature, repeat = _QKVPACKED_CALLS.find(arguments, options)
+    if repeat:
+        return repeat(arguments)
     check = TorchChecker("attention_qkvpacked")
     arrays, numbers = prepare_qkvpacked(
         check,
@@ -195,4 +224,4 @@ def attention_qkvpacked(
         deterministic=deterministic,
         backend=backend,
     )
-    return returned(_QKVPACKED(arrays, numbers, wanted_results(check, return_lse)))
+    return _QKVPACKED_CALLS.run(signature, arguments, arrays, numbers, wanted_results(check, return_lse))

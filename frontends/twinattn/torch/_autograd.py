@@ -1,6 +1,7 @@
 """One autograd node for every op."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,18 @@ from twinattn.torch._launch import Tensors
 if TYPE_CHECKING:
     from twinattn.torch._operator import Operator
 
-Run = Callable[[Tensors, Numbers, tuple[str, ...]], Tensors]
+Names = tuple[str, ...]
+Run = Callable[[Tensors, Numbers, Names], Tensors]
+
+
+@cache
+def _plan(op: Op, inputs: Names, wanted: Names) -> tuple[Names, Names, Names]:
+    """The results to compute, the tensors to save, and the wanted results that have no gradient."""
+    computed, backward = op.with_saved(wanted), op.backward
+    if backward is None:
+        return computed, (), ()
+    saved = tuple(name for name in inputs + computed if backward.takes(name))
+    return computed, saved, tuple(name for name in wanted if not backward.takes("d" + name))
 
 
 class TwinattnOp(torch.autograd.function._SingleLevelFunction):
@@ -23,19 +35,15 @@ class TwinattnOp(torch.autograd.function._SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *values: Tensor) -> tuple[Tensor, ...]:
         operator, run, tensors, numbers, wanted = call
-        op = operator.op
-        results = run(tensors, numbers, op.with_saved(wanted))
-        outputs = tuple([results[name] for name in wanted])
-        saved = {}
-        if op.backward:
-            saved = {name: value for name, value in (tensors | results).items() if op.backward.takes(name)}
-            ctx.save_for_backward(*saved.values())
-            for name in wanted:
-                if not op.backward.takes("d" + name):
-                    ctx.mark_non_differentiable(results[name])
+        names = tuple(tensors)
+        computed, saved, constant = _plan(operator.op, names, wanted)
+        results = run(tensors, numbers, computed)
+        ctx.save_for_backward(*[tensors[name] if name in tensors else results[name] for name in saved])
+        if constant:
+            ctx.mark_non_differentiable(*[results[name] for name in constant])
         ctx.set_materialize_grads(False)
-        ctx.call = (operator, tuple(tensors), tuple(saved), numbers, wanted)
-        return outputs
+        ctx.call = (operator, names, saved, numbers, wanted)
+        return tuple([results[name] for name in wanted])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

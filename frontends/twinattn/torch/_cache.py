@@ -4,13 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from twinattn._ops.attention_checks import Window, returned, wanted_results
+from twinattn._ops.attention_checks import Window, wanted_results
 from twinattn._ops.cache import APPEND, CACHED_ATTENTION, prepare_append, prepare_cached_attention
 from twinattn.torch._checks import TorchChecker, autocast_to, autocasting
 from twinattn.torch._operator import Operator
+from twinattn.torch._repeats import Repeats
 
-_APPEND = Operator(APPEND)
-_ATTENTION = Operator(CACHED_ATTENTION)
+_APPENDS = Repeats(Operator(APPEND), "k_cache v_cache k v starts page_table cu_seqlens")
+_ATTENTION_CALLS = Repeats(
+    Operator(CACHED_ATTENTION),
+    "q k_cache v_cache kv_lengths page_table cu_seqlens_q kv_starts alibi_slopes sinks",
+)
 
 
 def append_to_cache(
@@ -31,9 +35,12 @@ def append_to_cache(
     """
     if autocasting():
         k, v = autocast_to(k, k_cache), autocast_to(v, v_cache)
-    check = TorchChecker("append_to_cache")
-    arrays = prepare_append(check, k_cache, v_cache, k, v, starts, page_table, cu_seqlens)
-    _APPEND(arrays, {})
+    arguments = (k_cache, v_cache, k, v, starts, page_table, cu_seqlens)
+    signature, repeat = _APPENDS.find(arguments, ())
+    if repeat:
+        repeat(arguments)
+    else:
+        _APPENDS.run(signature, arguments, prepare_append(TorchChecker("append_to_cache"), *arguments), {})
     return k_cache, v_cache
 
 
@@ -61,6 +68,11 @@ def attention_with_cache(
     """
     if autocasting():
         q = autocast_to(q, k_cache)
+    arguments = (q, k_cache, v_cache, kv_lengths, page_table, cu_seqlens_q, kv_starts, alibi_slopes, sinks)
+    options = (scale, causal, window, softcap, return_lse, backend)
+    signature, repeat = _ATTENTION_CALLS.find(arguments, options)
+    if repeat:
+        return repeat(arguments)
     check = TorchChecker("attention_with_cache")
     arrays, numbers = prepare_cached_attention(
         check,
@@ -79,4 +91,4 @@ def attention_with_cache(
         sinks=sinks,
         backend=backend,
     )
-    return returned(_ATTENTION(arrays, numbers, wanted_results(check, return_lse)))
+    return _ATTENTION_CALLS.run(signature, arguments, arrays, numbers, wanted_results(check, return_lse))

@@ -50,13 +50,14 @@ class TorchChecker(Checker):
     def __init__(self, function: str) -> None:
         self.function = function
         self.first = ""
+        self.eager = not torch.compiler.is_compiling()
         self.device: torch.device | None = None
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
     def known(self, condition: Any) -> bool:
-        return known(condition)
+        return condition if self.eager and type(condition) is bool else known(condition)
 
     def adopt(self, name: str, array: Tensor) -> Tensor:
         if array.layout != torch.strided or array.is_nested:

@@ -1,10 +1,13 @@
 """Runs a native op on real tensors: on the current stream, with PyTorch's memory, and with no wait."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from twinattn import _native
-from twinattn._ops.op import Numbers
+from twinattn._ops.op import Numbers, Op, contiguous_strides
 
 Tensors = dict[str, Tensor]
 
@@ -13,28 +16,77 @@ _CODES = {dtype: code for code, dtype in enumerate(DTYPES.values())}
 _CPU = _native.PLATFORMS.index("cpu")
 # PyTorch for ROCm calls its devices and streams "cuda" too.
 _GPU = _native.PLATFORMS.index("rocm" if torch.version.hip else "cuda")
+_MOST_REMEMBERED = 1024
 
 
-def launch(op: str, tensors: Tensors, numbers: Numbers, scratch_bytes: int = 0) -> int:
-    """Returns the bytes of scratch used. Passing them back for a like call saves asking the kernel."""
-    views = {}
-    try:
-        for name, tensor in tensors.items():
-            device = tensor.get_device()
-            views[name] = (tensor.data_ptr(), _CODES[tensor.dtype], device, tensor.shape, tensor.stride())
-    except KeyError:
-        raise TypeError(f"{op}: {name} has the unsupported type {tensor.dtype}") from None
+def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(table) >= _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
 
-    # The native side refuses tensors that are not all on this device.
-    if device < 0:
-        platform, stream, threads = _CPU, 0, torch.get_num_threads()
-    else:
-        platform, stream, threads = _GPU, torch._C._cuda_getCurrentRawStream(device), 1
-    while True:
-        # Freeing it on return is safe: the allocator reuses it only for later work on this stream.
-        scratch = tensor.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-        address = 0 if scratch is None else scratch.data_ptr()
-        needed = _native.run(op, views, numbers, platform, device, stream, threads, address, scratch_bytes)
-        if not needed:
-            return scratch_bytes
-        scratch_bytes = needed
+
+class Launch:
+    """A call with all but its addresses worked out. It serves any tensors of the same metadata, in order."""
+
+    def __init__(self, op: Op, tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> None:
+        self.name = op.native or op.name
+        self.numbers = op.native_numbers(numbers)
+        self.may_vary = "deterministic" in op.numbers and "deterministic" not in op.frontend_numbers
+        mutated = op.results if op.fills_arguments else op.updates
+        self.written = [index for index, name in enumerate(tensors) if name in mutated]
+        self.device = tensors[op.inputs[0]].device
+        self.index = tensors[op.inputs[0]].get_device()
+        self.scratch_bytes = 0
+
+        layouts = [(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors.values()]
+        described = op.describe(tensors, numbers) if wanted else {}
+        # Each result's shape and type, and an input just like it, if any: `empty_like` is the fastest.
+        self.results = []
+        for name in wanted:
+            shape, dtype = described[name][0], DTYPES[described[name][1]]
+            layout: Any = (shape, contiguous_strides(shape), dtype, self.index)
+            twin = next((i for i in range(len(tensors)) if layouts[i] == layout), None)
+            self.results.append((shape, dtype, twin))
+            layouts.append(layout)
+
+        # Each native tensor's name, source and offset in bytes, then the rest of its description.
+        self.views = []
+        for source, (name, layout) in enumerate(zip((*tensors, *wanted), layouts, strict=True)):
+            shape, strides, dtype, device = layout
+            if dtype not in _CODES:
+                raise TypeError(f"{op.name}: {name} has the unsupported type {dtype}")
+            for part, offset, *view in op.native_views(name, shape, strides, tensors, numbers):
+                self.views.append((part, source, offset * dtype.itemsize, _CODES[dtype], device, *view))
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns the results."""
+        results = []
+        for shape, dtype, twin in self.results:
+            if twin is None:
+                results.append(torch.empty(shape, dtype=dtype, device=self.device))
+            else:
+                results.append(torch.empty_like(tensors[twin]))
+        sources, views, numbers, index = tensors + results, {}, self.numbers, self.index
+        for name, source, offset, code, device, shape, strides in self.views:
+            views[name] = (sources[source].data_ptr() + offset, code, device, shape, strides)
+        if self.may_vary and torch.are_deterministic_algorithms_enabled():
+            numbers = numbers | {"deterministic": True}
+        if index < 0:
+            platform, stream, threads = _CPU, 0, torch.get_num_threads()
+        else:
+            platform, stream, threads = _GPU, torch._C._cuda_getCurrentRawStream(index), 1
+
+        size, address = self.scratch_bytes, 0
+        while True:
+            if size:
+                # Freeing it on return is safe: the allocator reuses it only for later work on this stream.
+                scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+                address = scratch.data_ptr()
+            size = _native.run(self.name, views, numbers, platform, index, stream, threads, address, size)
+            if not size:
+                break
+            self.scratch_bytes = size
+        if self.written:
+            torch.autograd.graph.increment_version([tensors[position] for position in self.written])
+        return results

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-from twinattn._ops.op import PARTS, Numbers, Op
+from twinattn._ops.op import Numbers, Op
 from twinattn.torch._autograd import record, refuse_derivatives
 from twinattn.torch._batching import run_mapped
-from twinattn.torch._launch import DTYPES, Tensors, launch
+from twinattn.torch._launch import DTYPES, Launch, Tensors, remember
 from twinattn.torch._sharding import add_sharding_rule, register_sharding_rules
 
 LIBRARY = torch.library.Library("twinattn", "FRAGMENT")
 
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float"}
-_ORDINARY = (Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 
 is_compiling = torch.compiler.is_compiling
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -26,16 +26,38 @@ _is_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 
 
+def is_observed() -> bool:
+    """Whether a tracer, mode, transform or profiler is active, which sees only what the dispatcher sees."""
+    return bool(
+        is_compiling()
+        or _transforms_active()
+        or _dispatch_modes()
+        or _function_modes()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
+
+
 def is_plain(tensors: Iterable[Tensor]) -> bool:
     """Whether nothing would notice if a call skipped the dispatcher, which costs more than a small kernel."""
-    if is_compiling() or _transforms_active() or _dispatch_modes() or _function_modes() or _is_tracing():
+    if is_observed():
         return False
     for tensor in tensors:
-        if type(tensor) not in _ORDINARY or not _has_storage(tensor) or tensor.is_neg():
+        if type(tensor) not in ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg():
             return False
-    if forward_ad._current_level >= 0 or profiler._is_profiler_enabled:
-        return False
     return tensor.is_cuda or tensor.is_cpu
+
+
+def _needs_no_derivative(arguments: Sequence[Any]) -> bool:
+    recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    return not recording and forward_ad._current_level < 0
+
+
+def _below_autograd(overload: Any, arguments: Sequence[Any]) -> Any:
+    register_sharding_rules()
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload(*arguments)
 
 
 class Operator:
@@ -47,7 +69,8 @@ class Operator:
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.native = op.native or op.name
+        self.launches: dict[tuple[Any, ...], Launch] = {}
+        self.parameters: dict[Any, list[str]] = {}
         self.backward = Operator(op.backward) if op.backward else None
         self.mutating: Any = self._define_mutating() if op.fills_arguments or op.updates else None
         self.functional: Any = None if op.updates else self._define_functional()
@@ -85,13 +108,19 @@ class Operator:
         lead, described = tensors[self.op.inputs[0]], self.op.describe(tensors, numbers)
         return {name: lead.new_empty(described[name][0], dtype=DTYPES[described[name][1]]) for name in wanted}
 
-    def run(self, tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> Tensors:
+    def run(self, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...]) -> Tensors:
         """Straight to the kernel."""
-        results = self.allocate(tensors, numbers, wanted)
-        self._launch(tensors | results, numbers)
-        if self.op.updates:
-            torch.autograd.graph.increment_version([tensors[name] for name in self.op.updates])
-        return results
+        values = [*tensors.values()]
+        key = (
+            wanted,
+            *tensors,
+            *numbers.items(),
+            *[(t.shape, t.stride(), t.dtype, t.device) for t in values],
+        )
+        launch = self.launches.get(key) or remember(
+            self.launches, key, Launch(self.op, tensors, numbers, wanted)
+        )
+        return dict(zip(wanted, launch(values), strict=True))
 
     def dispatch(self, tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> Tensors:
         """Through the functional op."""
@@ -101,40 +130,16 @@ class Operator:
     def parse(self, overload: Any, arguments: Sequence[Any]) -> tuple[Tensors, Numbers, tuple[str, ...]]:
         """Names the positional arguments that the dispatcher hands to a kernel."""
         tensors, numbers, wanted = {}, {}, self.op.results if overload is self.functional else ()
-        for parameter, value in zip(overload._schema.arguments, arguments, strict=False):
-            if isinstance(value, Tensor):
-                tensors[parameter.name] = value
-            elif isinstance(value, str):
-                wanted = tuple(value.split())
-                if not set(wanted) <= set(self.op.results):
-                    raise ValueError(f"{self.op.name}: wanted must be among {self.op.results}, got {value!r}")
-            elif value is not None:
-                numbers[parameter.name] = value
-        return tensors, numbers, wanted
-
-    def _renamed(self, tensors: Tensors, numbers: Numbers) -> Tensors:
-        """Slices inside the op, because with symbolic sizes Inductor loses mutated views' offsets."""
-        native = {}
-        for name, tensor in tensors.items():
-            parts = self.op.native_names.get(name, (name,))
-            if len(parts) == 1:
-                native[parts[0]] = tensor
+        for name, value in zip(self.parameters[overload], arguments, strict=False):
+            if value is None:
                 continue
-            axis = self.op.axes(tensors, numbers)[name].index(PARTS)
-            if axis >= tensor.ndim or tensor.shape[axis] != len(parts):
-                raise ValueError(
-                    f"{self.op.name}: {name} must have size {len(parts)} on axis {axis}, "
-                    f"got shape {tuple(tensor.shape)}"
-                )
-            native.update(zip(parts, tensor.unbind(axis), strict=True))
-        return native
-
-    def _launch(self, tensors: Tensors, numbers: Numbers) -> None:
-        if "deterministic" in self.op.numbers and torch.are_deterministic_algorithms_enabled():
-            numbers = {**numbers, "deterministic": True}
-        if self.op.native_names:
-            tensors = self._renamed(tensors, numbers)
-        launch(self.native, tensors, self.op.native_numbers(numbers))
+            if name in self.op.numbers:
+                numbers[name] = value
+            elif name != "wanted":
+                tensors[name] = value
+            elif not set(wanted := tuple(value.split())) <= set(self.op.results):
+                raise ValueError(f"{self.op.name}: wanted must be among {self.op.results}, got {value!r}")
+        return tensors, numbers, wanted
 
     def _define(self, name: str, mutated: Sequence[str], ending: str) -> Any:
         op = self.op
@@ -148,11 +153,13 @@ class Operator:
         parameters += [f"{kind(name)}? {name}=None" for name in optional]
         parameters += [f"{_SCHEMA_TYPES[type_]}? {name}=None" for name, type_ in op.numbers.items()]
         LIBRARY.define(f"{name}({', '.join(parameters)}{ending}", tags=(torch.Tag.pt2_compliant_tag,))
-        return getattr(torch.ops.twinattn, name).default
+        overload = getattr(torch.ops.twinattn, name).default
+        self.parameters[overload] = [parameter.name for parameter in overload._schema.arguments]
+        return overload
 
     def _register(self, overload: Any, kernel: Any, fake: Any, autograd: Any) -> None:
         def mapped(info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
-            names = [parameter.name for parameter in overload._schema.arguments]
+            names = self.parameters[overload]
             mapped_axes = {name: axis for name, axis in zip(names, axes, strict=False) if axis is not None}
             return run_mapped(self, overload, info.batch_size, mapped_axes, *self.parse(overload, arguments))
 
@@ -174,11 +181,13 @@ class Operator:
             return list(self.allocate(*self.parse(overload, arguments)).values())
 
         def below_autograd(tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> Tensors:
+            register_sharding_rules()
             with torch._C._AutoDispatchBelowAutograd():
                 return self.dispatch(tensors, numbers, wanted)
 
         def autograd(*arguments: Any) -> list[Tensor]:
-            register_sharding_rules()
+            if _needs_no_derivative(arguments):
+                return _below_autograd(overload, arguments)
             tensors, numbers, wanted = self.parse(overload, arguments)
             refuse_derivatives(self.op, tensors, reverse=False)
             if self.needs_graph(tensors):
@@ -193,15 +202,12 @@ class Operator:
         overload = self._define(self.op.name, mutated, ") -> ()")
 
         def kernel(*arguments: Any) -> None:
-            tensors, numbers, _ = self.parse(overload, arguments)
-            self._launch(tensors, numbers)
-            torch.autograd.graph.increment_version([tensors[name] for name in mutated if name in tensors])
+            self.run(*self.parse(overload, arguments))
 
         def autograd(*arguments: Any) -> None:
-            register_sharding_rules()
-            refuse_derivatives(self.op, self.parse(overload, arguments)[0], reverse=True)
-            with torch._C._AutoDispatchBelowAutograd():
-                overload(*arguments)
+            if not _needs_no_derivative(arguments):
+                refuse_derivatives(self.op, self.parse(overload, arguments)[0], reverse=True)
+            _below_autograd(overload, arguments)
 
         self._register(overload, kernel, lambda *arguments: None, autograd)
         return overload

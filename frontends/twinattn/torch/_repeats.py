@@ -1,6 +1,6 @@
-"""Eager calls on q, k and v alone whose checks have passed before.
+"""Eager calls whose checks have passed before.
 
-Small problems are bound by the host, so these go from a lookup straight to the kernel.
+Small problems are bound by the host, so these go from one lookup straight to the kernel.
 """
 
 from typing import Any
@@ -11,69 +11,78 @@ from torch import Tensor
 from twinattn._ops.attention_checks import returned
 from twinattn._ops.op import Numbers
 from twinattn.torch._autograd import record
-from twinattn.torch._launch import DTYPES, Tensors, launch
-from twinattn.torch._operator import Operator, is_plain
+from twinattn.torch._launch import Launch, Tensors, remember
+from twinattn.torch._operator import ORDINARY_TYPES, Operator, is_observed
 
-_MOST_SIGNATURES = 1024
+Signature = tuple[Any, ...] | None
+
+
+class Repeats:
+    """The calls of one function. `names` are the op's names for the function's tensor arguments."""
+
+    def __init__(self, operator: Operator, names: str) -> None:
+        self.operator, self.names = operator, names.split()
+        self.known: dict[Signature, Repeat] = {}
+
+    def find(self, arguments: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Signature, "Repeat | None"]:
+        """A signature holds all that the checks and the launch look at. None is never remembered."""
+        if is_observed():
+            return None, None
+        # The types tell 1 from 1.0 and True, as the checks do.
+        parts: list[Any] = [options, *map(type, options)]
+        try:
+            for value in arguments:
+                if value is None:
+                    parts.append(None)
+                elif type(value) in ORDINARY_TYPES and value.data_ptr() and not value.is_neg():
+                    parts += value.shape, value.stride(), value.dtype, value.device
+                else:
+                    return None, None
+            signature = tuple(parts)
+            return signature, self.known.get(signature)
+        except (TypeError, RuntimeError):  # an option that is a list; a sparse, nested or wrapped tensor
+            return None, None
+
+    def run(
+        self,
+        signature: Signature,
+        arguments: tuple[Any, ...],
+        tensors: Tensors,
+        numbers: Numbers,
+        wanted: tuple[str, ...] = (),
+    ) -> Any:
+        """Makes a checked call, and remembers it if the checks passed its tensors on as they were."""
+        if signature is not None:
+            given = {
+                name: value for name, value in zip(self.names, arguments, strict=True) if value is not None
+            }
+            unchanged = len(given) == len(tensors) and all(tensors.get(n) is t for n, t in given.items())
+            # A tensor among the options would be kept alive.
+            if unchanged and not any(isinstance(option, Tensor) for option in signature[0]):
+                return remember(self.known, signature, Repeat(self.operator, given, numbers, wanted))(
+                    arguments
+                )
+        results = self.operator(tensors, numbers, wanted)
+        return returned(results) if wanted else None
 
 
 class Repeat:
     def __init__(
         self, operator: Operator, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...]
     ) -> None:
-        self.operator, self.numbers, self.wanted = operator, numbers, wanted
-        self.native_numbers = operator.op.native_numbers(numbers)
-        described = operator.op.describe(tensors, numbers)
-        self.results = {name: (shape, DTYPES[dtype]) for name, (shape, dtype) in described.items()}
-        self.scratch_bytes = 0
+        self.operator, self.names, self.numbers, self.wanted = operator, tuple(tensors), numbers, wanted
+        self.launch = Launch(operator.op, tensors, numbers, wanted)
+        self.saving_launch: Launch | None = None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
-        tensors = {"q": q, "k": k, "v": v}
-        if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-            return returned(record(self.operator, self._run, tensors, self.numbers, self.wanted))
-        return returned(self._run(tensors, self.numbers, self.wanted))
+    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+        tensors = [value for value in arguments if value is not None]
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+            named = dict(zip(self.names, tensors, strict=True))
+            if self.operator.needs_graph(named):
+                return returned(record(self.operator, self._run_saving, named, self.numbers, self.wanted))
+        results = self.launch(tensors)
+        return results[0] if len(results) == 1 else tuple(results)
 
-    def _run(self, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...]) -> Tensors:
-        q, results = tensors["q"], {}
-        for name in wanted:
-            shape, dtype = self.results[name]
-            results[name] = q.new_empty(shape, dtype=dtype)
-        self.scratch_bytes = launch(
-            self.operator.native, tensors | results, self.native_numbers, self.scratch_bytes
-        )
-        return results
-
-
-REPEATS: dict[tuple[Any, ...], Repeat] = {}
-
-
-def signature_of(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """All that the checks look at, or None if the call must take the long way."""
-    if not is_plain((q, k, v)):
-        return None
-    try:
-        hash(options)
-        # The types tell 1 from 1.0 and True, which the checks do too.
-        kinds = tuple(map(type, options))
-        return (
-            q.shape,
-            k.shape,
-            v.shape,
-            q.dtype,
-            k.dtype,
-            v.dtype,
-            q.device,
-            k.device,
-            v.device,
-            options,
-            kinds,
-        )
-    except (TypeError, RuntimeError):  # an option that is a list, or a nested tensor, which has no shape
-        return None
-
-
-def remember(signature: tuple[Any, ...], repeat: Repeat) -> Repeat:
-    if len(REPEATS) >= _MOST_SIGNATURES:
-        REPEATS.clear()
-    REPEATS[signature] = repeat
-    return repeat
+    def _run_saving(self, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...]) -> Tensors:
+        self.saving_launch = self.saving_launch or Launch(self.operator.op, tensors, numbers, wanted)
+        return dict(zip(wanted, self.saving_launch([*tensors.values()]), strict=True))
