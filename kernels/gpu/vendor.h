@@ -69,6 +69,11 @@ TWINATTN_DEVICE uint32_t to_bfloat16_pair(float low, float high) {
 
 TWINATTN_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 TWINATTN_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+TWINATTN_DEVICE float rounded_product(float x, float y) {
+  float product = x * y;
+  asm("" : "+v"(product));
+  return product;
+}
 
 template <class T>
 TWINATTN_DEVICE T shuffle(T value, int lane) {
@@ -146,6 +151,9 @@ TWINATTN_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Never fused with an addition that follows.
+TWINATTN_DEVICE float rounded_product(float x, float y) { return __fmul_rn(x, y); }
 
 // Every lane of the warp must take part in these.
 template <class T>

@@ -1,0 +1,94 @@
+// The order of the backward pass, and the small kernels before and after its main ones.
+#include "kernels/attention/backends.h"
+#include "kernels/attention/gpu/row_dot.h"
+#include "kernels/attention/online_softmax.h"
+#include "kernels/attention/portable/gradients.h"
+#include "kernels/attention/portable/schedule.h"
+
+namespace twinattn::attention::portable {
+namespace {
+
+// Both kernels give a block this many strips.
+constexpr int kStrips = 2, kRows = kStrips * kAtom, kThreads = kRows * gpu_steps::kLanesPerRow;
+
+// Writes each row's terms and clears its dq.
+template <class T>
+TWINATTN_KERNEL(kThreads, 1)
+void prepare_rows(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT Gradients g,
+                  const TWINATTN_GRID_CONSTANT Workspace workspace,
+                  const TWINATTN_GRID_CONSTANT Schedule schedule) {
+  const Assignment work = schedule.assignment();
+  if (!work.exists) return;
+  const Sequence s = sequence_of(p, work.b);
+  const int64_t first_strip = workspace.first_strip(p, s, work.b, work.h);
+  const int first = work.tile * kRows, i = first + threadIdx.x / gpu_steps::kLanesPerRow;
+
+  if (workspace.dq) {
+    using Vector = gpu::Pack<float, 4>;
+    const int vectors =
+        ceil_div(clamp(s.q_length - first, 0, kRows), kAtom) * workspace.dq_atoms * (kAtom * kAtom / 4);
+    auto* dq = reinterpret_cast<Vector*>(workspace.dq_atom(first_strip + first / kAtom, 0));
+    for (int index = threadIdx.x; index < vectors; index += kThreads) dq[index] = Vector{};
+  }
+
+  const float dot = gpu_steps::row_dot<T>(p, g, work.b, s.q_start + i, work.h, i < s.q_length);
+  if (i >= s.q_length || threadIdx.x % gpu_steps::kLanesPerRow != 0) return;
+  const RowStats<float> saved = load_stats<float>(p, work.b, s.q_start + i, work.h),
+                        stats = saved.for_weights();
+  workspace.terms[first_strip * kAtom + i] = {stats.maximum, stats.log_sum * kLog2E,
+                                              row_delta(g, work.b, s.q_start + i, work.h, saved, dot)};
+}
+
+template <class T>
+TWINATTN_KERNEL(kThreads, 1)
+void round_dq(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT Gradients g,
+              const TWINATTN_GRID_CONSTANT Workspace workspace,
+              const TWINATTN_GRID_CONSTANT Schedule schedule) {
+  constexpr int kWarpsPerStrip = kThreads / gpu::kWarpSize / kStrips;
+  const Assignment work = schedule.assignment();
+  if (!work.exists) return;
+  const Sequence s = sequence_of(p, work.b);
+  const int strip = work.tile * kStrips + gpu::warp_index() / kWarpsPerStrip, top = strip * kAtom;
+  if (top >= s.q_length) return;
+
+  const float* atoms = workspace.dq_atom(workspace.first_strip(p, s, work.b, work.h) + strip, 0);
+  T* corner = g.dq.row<T>(work.b, s.q_start + top, work.h);
+  for (int left = gpu::warp_index() % kWarpsPerStrip * kAtom; left < p.head_size;
+       left += kWarpsPerStrip * kAtom) {
+    WarpTile<kAtom, kAtom> sum{{{from_global(atoms + left * kAtom)}}};
+    sum.scale(p.scale.narrow);
+    sum.for_each_run<T>([&](gpu::Pack<T, kRun> run, int row, int column) {
+      if (top + row >= s.q_length || left + column >= p.head_size) return;
+      *reinterpret_cast<gpu::Pack<T, kRun>*>(corner + row * g.dq.token_stride + left + column) = run;
+    });
+  }
+}
+
+Workspace allocate_workspace(const Params& p, bool with_dq, Context& context) {
+  Workspace workspace{};
+  workspace.strips_per_head =
+      p.cu_seqlens_q ? p.q_tokens / kAtom + p.batch : int64_t(p.batch) * ceil_div(p.q_tokens, kAtom);
+  workspace.dq_atoms = round_up(p.head_size, Workspace::kDqColumns) / kAtom;
+  const int64_t rows = workspace.strips_per_head * p.heads * kAtom;
+  workspace.terms = context.scratch<RowTerms>(rows);
+  if (with_dq) workspace.dq = context.scratch<float>(rows * workspace.dq_atoms * kAtom);
+  return workspace;
+}
+
+}  // namespace
+
+void backward(const Params& p, const Gradients& g, Context& context) {
+  const Workspace workspace = allocate_workspace(p, !g.deterministic, context);
+  const Schedule schedule = plan_schedule(p, Side::queries, kRows, context);
+  const gpu::Launch shape{schedule.blocks(), kThreads};
+  gpu::with_float_type(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    gpu::launch<prepare_rows<T>>("preparing the backward pass", shape, context, p, g, workspace, schedule);
+    write_key_gradients(p, g, workspace, context);
+    if (g.deterministic) return write_query_gradients(p, g, workspace, context);
+    gpu::launch<round_dq<T>>("rounding dq", shape, context, p, g, workspace, schedule);
+  });
+  if (g.dbias) write_bias_gradient(p, g, workspace, context);
+}
+
+}  // namespace twinattn::attention::portable

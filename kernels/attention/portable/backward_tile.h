@@ -1,0 +1,126 @@
+#pragma once
+
+#include "kernels/attention/portable/gradients.h"
+
+// One tile of the backward pass. Its weights and dS go through shared memory, so each of the five products
+// can be cut among the warps in the way that suits its shape.
+namespace twinattn::attention::portable {
+
+// A Height x Width result, cut into pieces of the size of `Piece`, a WarpTile.
+template <int Height, int Width, class Piece>
+struct Cut {
+  static constexpr int kAcross = Width / Piece::kWidth, kPieces = Height / Piece::kHeight * kAcross;
+
+  static TWINATTN_DEVICE int top(int piece) { return piece / kAcross * Piece::kHeight; }
+  static TWINATTN_DEVICE int left(int piece) { return piece % kAcross * Piece::kWidth; }
+};
+
+// A sum that stays in registers has one piece for each warp, at most 32 rows high.
+template <int Height, int Width, int Warps, int PieceHeight = lesser(Height, 32)>
+using ResidentPiece = WarpTile<PieceHeight, Height * Width / Warps / PieceHeight>;
+
+template <class Element, int Features, bool General, int Warps, int Queries, int Keys, class ScorePiece,
+          class QueryPiece, int Blocks>
+struct BackwardTiling {
+  using T = Element;
+  static constexpr int kFeatures = Features, kQueries = Queries, kKeys = Keys;
+  static constexpr int kWarps = Warps, kThreads = Warps * gpu::kWarpSize, kBlocks = Blocks;
+  static constexpr bool kGeneral = General;
+
+  using Scores = ScorePiece;
+  using QuerySum = QueryPiece;
+  using QueryTile = SharedTile<T, Queries, Features>;
+  using KeyTile = SharedTile<T, Keys, Features>;
+
+  // Where even the smallest four tiles do not fit, V and K take turns in one buffer.
+  static constexpr bool kOneKeyBuffer = Keys == kAtom && 4 * sizeof(KeyTile) > gpu::kMaxSharedBytes;
+
+  struct Shared {
+    QueryTile q, dout;
+    KeyTile key_buffers[kOneKeyBuffer ? 1 : 2];
+    SharedTile<T, Queries, Keys> weights, ds;
+    RowTerms terms[Queries];
+
+    TWINATTN_DEVICE KeyTile& k() { return key_buffers[0]; }
+    TWINATTN_DEVICE KeyTile& v() { return key_buffers[kOneKeyBuffer ? 0 : 1]; }
+  };
+  static constexpr int kSharedBytes = sizeof(Shared);
+};
+
+template <class Tiling>
+struct BackwardTile {
+  using T = typename Tiling::T;
+  using Scores = typename Tiling::Scores;
+  static constexpr int kThreads = Tiling::kThreads;
+
+  const Params& p;
+  const Gradients& g;
+  const Workspace& workspace;
+  const Sequence& s;
+  int b, kv_head;
+
+  static TWINATTN_DEVICE typename Tiling::Shared& shared() {
+    return *reinterpret_cast<typename Tiling::Shared*>(gpu::dynamic_shared());
+  }
+
+  TWINATTN_DEVICE Matrix<T> query_matrix(const Rows& rows, int h, int features) const {
+    return matrix_of<T>(rows, b, s.q_start, h, {0, s.q_length}, features);
+  }
+  TWINATTN_DEVICE Matrix<T> key_matrix(const Rows& rows, int features) const {
+    return matrix_of<T>(rows, b, s.k_start, kv_head, {0, s.k_length}, features);
+  }
+
+  TWINATTN_DEVICE void start_dout(int h, int first) const {
+    start_load<kThreads>(shared().dout, query_matrix(g.dout, h, p.value_size), first);
+    start_load(shared().terms, workspace.terms + workspace.first_strip(p, s, b, h) * kAtom, first,
+               s.q_length);
+  }
+  TWINATTN_DEVICE void start_q(int h, int first) const {
+    start_load<kThreads>(shared().q, query_matrix(p.q, h, p.head_size), first);
+  }
+  TWINATTN_DEVICE void start_k(int first) const {
+    start_load<kThreads>(shared().k(), key_matrix(p.k, p.head_size), first);
+  }
+  TWINATTN_DEVICE void start_v(int first) const {
+    start_load<kThreads>(shared().v(), key_matrix(p.v, p.value_size), first);
+  }
+  TWINATTN_DEVICE void start_keys(int first) const {
+    if (Tiling::kOneKeyBuffer) return;
+    start_k(first);
+    start_v(first);
+  }
+
+  // Waits for the loads, and leaves dS, K and perhaps the weights in shared memory for every warp.
+  template <bool WithWeights>
+  TWINATTN_DEVICE void differentiate_tile(int h, int first_query, int first_key, TileKind kind) const {
+    using Pieces = Cut<Tiling::kQueries, Tiling::kKeys, Scores>;
+    constexpr Depth kAlong = Depth::along_rows;
+    if constexpr (Tiling::kOneKeyBuffer) {
+      __syncthreads();
+      start_v(first_key);
+    }
+    finish_loads();
+#pragma unroll 1
+    for (int round = 0; round < Pieces::kPieces; round += Tiling::kWarps) {
+      const int piece = round + gpu::warp_index(), top = Pieces::top(piece), left = Pieces::left(piece);
+      const bool exists = Pieces::kPieces % Tiling::kWarps == 0 || piece < Pieces::kPieces;
+      Scores scores, gradient;
+      if (exists) multiply<kAlong, kAlong>(gradient, shared().dout, top, shared().v(), left);
+      if constexpr (Tiling::kOneKeyBuffer) {
+        static_assert(Pieces::kPieces <= Tiling::kWarps);
+        __syncthreads();
+        start_k(first_key);
+        finish_loads();
+      }
+      if (!exists) break;
+      multiply<kAlong, kAlong>(scores, shared().q, top, shared().k(), left);
+      differentiate<T, Tiling::kGeneral, GradientOf::products>(
+          scores, gradient, shared().terms + top, {p, s, b, {first_query + top, h}, first_key + left}, kind);
+      if (WithWeights) scores.write(shared().weights, top, left);
+      gradient.write(shared().ds, top, left);
+    }
+    __syncthreads();
+  }
+};
+
+}  // namespace twinattn::attention::portable

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "kernels/attention/portable/scores.h"
+
+// What the backward kernels share.
+namespace twinattn::attention::portable {
+
+// A weight is exp2((score - maximum) * log2(e) - log2_sum), and dS = weight * (dP - delta).
+struct alignas(16) RowTerms {
+  float maximum, log2_sum, delta;
+};
+
+// Scratch that is indexed by strips of kAtom queries. Each sequence starts a new strip.
+struct Workspace {
+  // A strip of dq is padded to a multiple of this, so that a warp adds whole pieces.
+  static constexpr int kDqColumns = 64;
+
+  RowTerms* terms;
+  float* dq;  // a strip is `dq_atoms` accumulators; null when dq is summed in registers instead
+  int64_t strips_per_head;
+  int dq_atoms;
+
+  TWINATTN_DEVICE int64_t first_strip(const Params& p, const Sequence& s, int b, int h) const {
+    const int64_t own = p.cu_seqlens_q ? s.q_start / kAtom + b : int64_t(b) * ceil_div(p.q_tokens, kAtom);
+    return h * strips_per_head + own;
+  }
+  TWINATTN_DEVICE float* dq_atom(int64_t strip, int atom) const {
+    return dq + (strip * dq_atoms + atom) * (kAtom * kAtom);
+  }
+};
+
+// The three passes, each in its own file. The first adds to the workspace's dq, if it has one.
+void write_key_gradients(const Params& p, const Gradients& g, const Workspace& workspace, Context& context);
+void write_query_gradients(const Params& p, const Gradients& g, const Workspace& workspace, Context& context);
+void write_bias_gradient(const Params& p, const Gradients& g, const Workspace& workspace, Context& context);
+
+template <int Queries>
+TWINATTN_DEVICE void start_load(RowTerms (&terms)[Queries], const RowTerms* of_sequence, int first,
+                                int length) {
+  const int row = threadIdx.x;
+  if (row < Queries) copy_16(&terms[row], of_sequence + first + row, first + row < length);
+}
+
+enum class GradientOf { products, bias };
+
+// Turns q.k into the weights that dropout kept, and dO.v into the gradient. The first lacks dropout's scale,
+// and a gradient of the products lacks `scale`. `terms` starts at the tile's first row.
+template <class T, bool General, GradientOf Target, class Scores>
+TWINATTN_DEVICE void differentiate(Scores& scores, Scores& gradient, const RowTerms* terms,
+                                   const Place<ConsecutiveQueries>& at, [[maybe_unused]] TileKind kind) {
+  const Params& p = at.p;
+  [[maybe_unused]] uint32_t kept = 0;
+  if constexpr (General) {
+    if (p.dropout) {
+      const LaneBits<Scores> bits = kept_by_dropout<Scores>(at);
+      gradient.for_each(
+          [&](float& value, int y, int x) { value = bits(y, x) ? value * p.dropout.keep_scale.narrow : 0; });
+      kept = bits.bits;
+    }
+  }
+  RowTerms own[Scores::kRows];
+#pragma unroll
+  for (int y = 0; y < Scores::kRows; ++y) own[y] = terms[Scores::row(y)];
+  gradient.for_each([&](float& value, int y, int) { value -= own[y].delta; });
+
+  apply_scale(scores, p);
+  if constexpr (General) {
+    apply_features<T>(scores, at, kind, [&](float slope, int y, int x) {
+      if (Target == GradientOf::products) gradient(y, x) *= slope;
+    });
+  }
+  const int stop = at.queries.first + Scores::kHeight;
+  const Range unmasked = keys_of_all(p, at.s, at.queries.first, stop);
+  if (stop > at.s.q_length || !unmasked.covers(at.first_key, at.first_key + Scores::kWidth))
+    hide_out_of_range(scores, at);
+
+  scores.for_each([&](float& score, int y, int x) {
+    score = gpu::fast_exp2((score - own[y].maximum) * kLog2E - own[y].log2_sum);
+    gradient(y, x) *= score;
+  });
+  if constexpr (General) {
+    if (p.dropout)
+      scores.for_each(
+          [&](float& weight, int y, int x) { weight = LaneBits<Scores>{kept}(y, x) ? weight : 0; });
+  }
+}
+
+}  // namespace twinattn::attention::portable
