@@ -67,6 +67,18 @@ def test_no_mesh_context_is_needed(kind):
 
 
 @both_kinds
+def test_arguments_need_not_be_on_the_mesh(kind):
+    function, inputs = CALLS["dropout"]()
+    shard = jax.sharding.reshard if kind == "explicit" else jax.lax.with_sharding_constraint
+    run = with_gradients(lambda *inputs: function(*shard(inputs, ROWS)))
+    with jax.set_mesh(mesh_of(kind)):
+        found = jax.jit(run)(*map(np.asarray, inputs))
+        whole = jax.jit(with_gradients(function))(*map(np.asarray, inputs))
+    assert_close(found, jax.jit(with_gradients(function))(*inputs))
+    assert_close(found, whole)
+
+
+@both_kinds
 @pytest.mark.parametrize(
     "spec", [P("data", None, None, "model"), P(None, "data", None, "model")], ids=["mapped", "batch"]
 )

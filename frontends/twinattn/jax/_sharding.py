@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from twinattn._ops.op import Shape
 from twinattn._ops.sharding import MeshAxes, Split, splittable
@@ -78,9 +79,17 @@ def _mesh_axes_of(array: Any, axis: int, mesh: Any) -> MeshAxes:
     return tuple(sorted(steps, key=steps.__getitem__, reverse=True))
 
 
-def _partition(call: Call, mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
-    if mesh.empty:
-        raise ValueError(f"{call.op.name}: sharded inputs must have a NamedSharding")
+def _partition(
+    call: Call, traced_on: Any, mesh: Any, operands: Sequence[Any], results: Sequence[Any]
+) -> tuple[Any, ...]:
+    if mesh.empty:  # JAX names a mesh only if one of the program's arguments has it
+        devices = np.array([*operands[0].sharding.devices_indices_map((0,) * operands[0].ndim)])
+        known = traced_on.size == devices.size
+        mesh = (
+            Mesh(devices.reshape(traced_on.axis_sizes), traced_on.axis_names)
+            if known
+            else Mesh(devices, "all")
+        )
     arrays = dict(zip(call.wanted, results, strict=False)) | dict(zip(call.inputs, operands, strict=True))
     split = _split(
         call,
@@ -97,9 +106,10 @@ def _partition(call: Call, mesh: Any, operands: Sequence[Any], results: Sequence
 
 def _run_automatic(call: Call, *operands: jax.Array) -> list[jax.Array]:
     partitioned = custom_partitioning(lambda *arrays: run_stacked(call, *arrays))
+    partition = partial(_partition, call, jax.sharding.get_abstract_mesh())
     partitioned.def_partition(
-        partial(_partition, call),
-        infer_sharding_from_operands=lambda mesh, shapes, _: _partition(call, mesh, shapes, ())[2],
+        partition,
+        infer_sharding_from_operands=lambda mesh, shapes, _: partition(mesh, shapes, ())[2],
         sharding_rule=_propagation_rule(call, operands),
         decode_shardings=False,
     )
