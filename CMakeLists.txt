@@ -3,6 +3,8 @@ project(twinattn LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+include(cmake/ccache.cmake)
 include(cmake/manifest.cmake)
 include(cmake/backends.cmake)
 
@@ -30,8 +32,6 @@ endif()
 if(NOT GPU_PLATFORM STREQUAL "none")
   include(cmake/${GPU_PLATFORM}.cmake)
 endif()
-
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 
 # The folder of an installed Python package, found without importing it.
 function(find_python_package name result)

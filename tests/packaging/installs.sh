@@ -1,0 +1,40 @@
+#!/bin/bash
+# Installs the sdist, a wheel and the git checkout into clean environments outside the checkout, with PyTorch
+# alone and with JAX alone, and then the release wheel. Each must pass the self-check and train.
+#   installs.sh PYTHON PYTHON_3.12 SDIST [RELEASE_WHEEL]
+set -euo pipefail
+python=$1 python312=$2 sdist=$(realpath "$3") release=${4:+$(realpath "$4")}
+root=$(realpath "$(dirname "$0")/../..")
+checkout="git+file://$root@$(git -C "$root" rev-parse HEAD)"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+# A build folder inside the source lets ccache match, and pip's cache builds each source once.
+export TWINATTN_BACKENDS=cpu SKBUILD_BUILD_DIR=build/wheel PIP_CACHE_DIR=$scratch/cache
+grep -v '^#' "$root/requirements/base.txt" >pins.txt
+
+# try ENVIRONMENT FRAMEWORK SOURCE [GPU_KERNELS]
+try() {
+  local bin=$scratch/$1/bin framework=$2 source=$3
+  echo "--- $1: $source"
+  "$bin/pip" install -q -c pins.txt "twinattn[$framework] @ $source"
+  "$bin/python" -m twinattn | tee report.txt
+  grep -q 'forward and backward on cpu: ok' report.txt
+  grep -q "GPU kernels: ${4:-none}" report.txt
+  "$bin/python" -I "$root/tests/packaging/train_installed.py" "$framework"
+  "$bin/pip" uninstall -qy twinattn
+}
+
+for framework in torch jax; do
+  "$python" -m venv "$framework"
+  try "$framework" "$framework" "file://$sdist"
+  [[ -d wheels ]] || "$framework/bin/pip" wheel -q --no-deps --wheel-dir wheels "twinattn @ file://$sdist"
+  try "$framework" "$framework" "file://$(realpath wheels/*.whl)"
+  try "$framework" "$framework" "$checkout"
+done
+
+if [[ $release ]]; then
+  "$python312" -m venv release
+  try release jax "file://$release" cuda
+fi

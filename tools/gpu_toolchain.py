@@ -1,0 +1,186 @@
+"""Turns TWINATTN_BACKENDS into a GPU platform, its architectures and its compiler.
+
+pip, make, CMake and Bazel all ask here. `gpu_toolchain.py SETTING` prints the answer as JSON, and
+`gpu_toolchain.py SETTING --platform` prints only none, cuda or rocm.
+"""
+
+import ctypes
+import importlib.util
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).parents[1]
+OLDEST_NVCC, OLDEST_HIP, CUDA_OF_THE_WHEELS = (12, 8), (6, 0), (13, 0)
+OLDEST_SM = 80
+_ARCHITECTURE = {"cuda": r"sm_\d{2,3}", "rocm": r"gfx9(0a|[45]\d)"}
+_COMPUTE_CAPABILITY = (75, 76)  # the driver's attribute codes for major and minor
+
+
+class ToolchainError(Exception):
+    pass
+
+
+class Choice(NamedTuple):
+    platform: str
+    architectures: list[str]
+
+
+def _version(program: Path, pattern: str) -> tuple[int, ...]:
+    try:
+        text = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    except OSError:
+        return ()
+    found = re.search(pattern + r"(\d+)\.(\d+)", text)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _installed(name: str, home_variable: str, usual_home: str) -> list[Path]:
+    """A home that the user names is the only place looked in."""
+    if home := os.environ.get(home_variable):
+        return [Path(home, "bin", name)]
+    return [Path(path) for path in (shutil.which(name), f"{usual_home}/bin/{name}") if path]
+
+
+def toolkit_nvcc() -> Path | None:
+    candidates = _installed("nvcc", "CUDA_HOME", "/usr/local/cuda")
+    return next((nvcc for nvcc in candidates if _version(nvcc, "release ") >= OLDEST_NVCC), None)
+
+
+def wheel_nvcc() -> Path | None:
+    spec = importlib.util.find_spec("nvidia")
+    candidates = [Path(folder, "cu13/bin/nvcc") for folder in spec and spec.submodule_search_locations or []]
+    return next((nvcc for nvcc in candidates if nvcc.exists()), None)
+
+
+def _has_hip() -> bool:
+    return any(_version(tool, "") >= OLDEST_HIP for tool in _installed("hipconfig", "ROCM_PATH", "/opt/rocm"))
+
+
+def _nvidia_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
+def _ask(function: Any, *arguments: int) -> int:
+    answer = ctypes.c_int(0)
+    return 0 if function(ctypes.byref(answer), *arguments) else answer.value
+
+
+def _driver_cuda() -> tuple[int, int] | None:
+    driver = _nvidia_driver()
+    version = _ask(driver.cuDriverGetVersion) if driver else 0
+    return (version // 1000, version % 1000 // 10) if version else None
+
+
+def _nvidia_gpus() -> list[str]:
+    driver = _nvidia_driver()
+    if not driver or driver.cuInit(0):
+        return []
+    found = set()
+    for index in range(_ask(driver.cuDeviceGetCount)):
+        device = _ask(driver.cuDeviceGet, index)
+        major, minor = (_ask(driver.cuDeviceGetAttribute, code, device) for code in _COMPUTE_CAPABILITY)
+        found.add(10 * major + minor)
+    return [f"sm_{number}" for number in sorted(found) if number >= OLDEST_SM]
+
+
+def _amd_gpus() -> list[str]:
+    found = set()
+    for node in Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties"):
+        try:
+            version = re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", node.read_text())
+        except OSError:  # a GPU that this container may not use
+            continue
+        if version:
+            found.add("gfx{}{:x}{:x}".format(*map(int, version.groups())))
+    return sorted(name for name in found if re.fullmatch(_ARCHITECTURE["rocm"], name))
+
+
+def _detect(only_present: bool) -> Choice:
+    if nvidia := _nvidia_gpus():
+        return Choice("cuda", nvidia if only_present else [])
+    if (amd := _amd_gpus()) and _has_hip():
+        return Choice("rocm", amd if only_present else [])
+    if not only_present and (toolkit_nvcc() or _driver_cuda()):
+        return Choice("cuda", [])
+    return Choice("rocm" if not only_present and _has_hip() else "none", [])
+
+
+def _parse(setting: str) -> Choice:
+    platform, colon, listed = setting.partition(":")
+    names = sorted(set(listed.split(",")), key=lambda name: (len(name), name)) if colon else []
+    if platform not in _ARCHITECTURE or not all(re.fullmatch(_ARCHITECTURE[platform], n) for n in names):
+        raise ToolchainError(
+            "TWINATTN_BACKENDS must be auto, native, cpu, cuda[:sm_80,sm_90,...] or rocm[:gfx90a,gfx942,...], "
+            f"got {setting!r}"
+        )
+    if platform == "cuda" and names and int(names[0].removeprefix("sm_")) < OLDEST_SM:
+        raise ToolchainError(f"TWINATTN_BACKENDS: the kernels need sm_{OLDEST_SM} or later, got {names[0]}")
+    return Choice(platform, names)
+
+
+def _require_driver_for_the_wheels() -> None:
+    if (cuda := _driver_cuda()) and cuda < CUDA_OF_THE_WHEELS and not toolkit_nvcc():
+        raise ToolchainError(
+            "This NVIDIA driver runs CUDA {}.{}, but NVIDIA's compiler wheels need {}.{}. Update the driver, "
+            "install a CUDA toolkit of {}.{} or later, or set TWINATTN_BACKENDS=cpu.".format(
+                *cuda, *CUDA_OF_THE_WHEELS, *OLDEST_NVCC
+            )
+        )
+
+
+def choose(setting: str) -> Choice:
+    if setting == "cpu":
+        return Choice("none", [])
+    if setting in ("", "auto", "native"):
+        platform, architectures = _detect(only_present=setting == "native")
+        if platform == "cuda":
+            _require_driver_for_the_wheels()
+    else:
+        platform, architectures = _parse(setting)
+    defaults = runpy.run_path(str(ROOT / "kernels/build.bzl")).get(f"{platform.upper()}_ARCHITECTURES", [])
+    return Choice(platform, architectures or defaults)
+
+
+def compiler_wheels() -> list[str]:
+    lines = (ROOT / "requirements/cuda.txt").read_text().splitlines()
+    return [line for line in lines if not line.startswith("#")]
+
+
+def _describe_cuda(architectures: list[str]) -> dict[str, Any]:
+    toolkit = toolkit_nvcc()
+    nvcc = toolkit or wheel_nvcc()
+    if not nvcc:
+        raise ToolchainError(
+            "The CUDA kernels need nvcc {}.{} or later: set CUDA_HOME to a toolkit, or run `pip install '{}'`. "
+            "TWINATTN_BACKENDS=cpu builds without them.".format(*OLDEST_NVCC, *compiler_wheels())
+        )
+    virtual = [name.replace("sm_", "compute_") for name in architectures]
+    targets = [*zip(virtual, architectures, strict=True), (virtual[-1], virtual[-1])]
+    return {
+        "compiler": str(nvcc),
+        "architecture_flags": [f"-gencode=arch={arch},code={code}" for arch, code in targets],
+        # The wheels keep their libraries where nvcc does not look.
+        "library_folder": "" if toolkit else str(nvcc.parents[1] / "lib"),
+    }
+
+
+def describe(setting: str) -> dict[str, Any]:
+    choice = choose(setting)
+    return choice._asdict() | (_describe_cuda(choice.architectures) if choice.platform == "cuda" else {})
+
+
+if __name__ == "__main__":
+    try:
+        print(choose(sys.argv[1]).platform if "--platform" in sys.argv else json.dumps(describe(sys.argv[1])))
+    except ToolchainError as error:
+        sys.exit(str(error))
