@@ -55,7 +55,8 @@ def toolkit_nvcc() -> Path | None:
 
 def wheel_nvcc() -> Path | None:
     spec = importlib.util.find_spec("nvidia")
-    candidates = [Path(folder, "cu13/bin/nvcc") for folder in spec and spec.submodule_search_locations or []]
+    folders = spec.submodule_search_locations if spec else None
+    candidates = [Path(folder, "cu13/bin/nvcc") for folder in folders or []]
     return next((nvcc for nvcc in candidates if nvcc.exists()), None)
 
 
@@ -120,7 +121,7 @@ def _parse(setting: str) -> Choice:
     names = sorted(set(listed.split(",")), key=lambda name: (len(name), name)) if colon else []
     if platform not in _ARCHITECTURE or not all(re.fullmatch(_ARCHITECTURE[platform], n) for n in names):
         raise ToolchainError(
-            "TWINATTN_BACKENDS must be auto, native, cpu, cuda[:sm_80,sm_90,...] or rocm[:gfx90a,gfx942,...], "
+            "TWINATTN_BACKENDS must be auto, native, cpu, cuda[:sm_80,sm_90] or rocm[:gfx90a,gfx942], "
             f"got {setting!r}"
         )
     if platform == "cuda" and names and int(names[0].removeprefix("sm_")) < OLDEST_SM:
@@ -161,8 +162,8 @@ def _describe_cuda(architectures: list[str]) -> dict[str, Any]:
     nvcc = toolkit or wheel_nvcc()
     if not nvcc:
         raise ToolchainError(
-            "The CUDA kernels need nvcc {}.{} or later: set CUDA_HOME to a toolkit, or run `pip install '{}'`. "
-            "TWINATTN_BACKENDS=cpu builds without them.".format(*OLDEST_NVCC, *compiler_wheels())
+            "The CUDA kernels need nvcc {}.{} or later: set CUDA_HOME to a toolkit, ".format(*OLDEST_NVCC)
+            + f"or run `pip install '{compiler_wheels()[0]}'`. TWINATTN_BACKENDS=cpu builds without them."
         )
     virtual = [name.replace("sm_", "compute_") for name in architectures]
     targets = [*zip(virtual, architectures, strict=True), (virtual[-1], virtual[-1])]
