@@ -65,6 +65,7 @@ struct Backward {
     sm90::Pipe<kStages> pipe;
     sm90::Barrier valued_loaded[kStages], slopes_stored[2];
     StepNote notes[kStages];
+    sm90::SchedulingFence fence;
     Item items[kItems];
   };
 
@@ -271,6 +272,7 @@ struct Backward {
         rule.weigh(scores);
         if constexpr (kNeedsSlopes) {
           sm90::pin(scores);
+          if (Tiling::kFences) shared_.fence();
           sm90::finish_products<0>(slopes);
           rule.differentiate(scores, slopes);
         }
@@ -351,6 +353,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     shared.pipe.init(1, Kernel::kConsumerWarps);
     for (sm90::Barrier& barrier : shared.valued_loaded) barrier.init(1);
     for (sm90::Barrier& barrier : shared.slopes_stored) barrier.init(Kernel::kConsumerWarps);
+    shared.fence.init();
     sm90::fence_async_proxy();
   }
   __syncthreads();

@@ -6,24 +6,24 @@
 namespace twinattn::attention::hopper {
 
 template <int kD, int kDv, int kGroups, int kKeyCount, int kStageCount, bool kHoldsQueries,
-          bool kRotates = true>
+          bool kRotates = true, bool kF = true>
 struct ForwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kWarpgroups = kGroups;  // of 64 queries each
   static constexpr int kKeys = kKeyCount, kStages = kStageCount;
   // Spares shared memory's bandwidth and frees q's buffer early, where registers allow.
   static constexpr bool kQueriesInRegisters = kHoldsQueries;
-  static constexpr bool kTakesTurns = kRotates;
+  static constexpr bool kTakesTurns = kRotates, kFences = kF;
 };
 
 template <int kD, int kDv, int kRows, int kStageCount, int kHeld = 0, bool kRotates = true,
-          bool kFirst = false>
+          bool kFirst = false, bool kF = false>
 struct BackwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kStreamed = kRows, kStages = kStageCount;
   // 1 keeps the held v or dout in registers, and 2 the held k or q as well.
   static constexpr int kHeldInRegisters = kHeld;
-  static constexpr bool kTakesTurns = kRotates, kDqFirst = kFirst;
+  static constexpr bool kTakesTurns = kRotates, kDqFirst = kFirst, kFences = kF;
 };
 
 // clang-format off

@@ -59,6 +59,15 @@ struct Barrier {
   }
 };
 
+// ptxas moves a wait for the tensor cores above any arithmetic in its basic block, which undoes their
+// overlap. Waiting on a barrier that never blocks ends the block.
+struct SchedulingFence {
+  Barrier never_used;
+
+  TWINATTN_DEVICE void init() { never_used.init(1); }
+  TWINATTN_DEVICE void operator()() { never_used.wait(1); }
+};
+
 // A position in a ring of buffers.
 template <int kStages>
 struct Cursor {
