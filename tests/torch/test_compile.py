@@ -135,6 +135,28 @@ def test_a_decode_step_compiles_whole_and_copies_no_cache(device, compiler):
         assert not [line for line in source.splitlines() if "empty_strided" in line and "37" in line]
 
 
+@pytest.mark.slow
+def test_caches_that_are_views_of_one_buffer_keep_their_places(device):
+    def append(layers, layer, k, v):
+        tw.append_to_cache(layers[layer, 0], layers[layer, 1], k, v, starts)
+
+    compiled, starts = torch.compile(append, fullgraph=True, dynamic=True), integers(device, 0, 3)
+    found = normal(device, 3, 2, B, S, 2, D)
+    expected = found.clone()
+    for layer in (2, 1):
+        _, k, v = qkv(device, tokens=5)
+        compiled(found, layer, k, v)
+        append(expected, layer, k, v)
+    assert_same(found, expected)
+
+
+def test_compiled_autograd_traces_an_eager_node():
+    function, inputs = CALLS["plain"]("cpu")
+    expected = with_gradients(function, inputs)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        assert_same(with_gradients(function, inputs), expected)
+
+
 def test_export_with_a_dynamic_length():
     class Model(torch.nn.Module):
         def forward(self, q, k, v):

@@ -144,9 +144,11 @@ class Checker(ABC):
         meaning: str = "finite",
     ) -> float:
         kinds = (float, int, Real, *self.symbolic_ints, *self.symbolic_floats)
-        if isinstance(value, bool) or not isinstance(value, kinds):
+        # Dynamo shows a NumPy scalar as an array of rank 0.
+        is_scalar = isinstance(value, kinds) or (not self.is_array(value) and getattr(value, "ndim", 1) == 0)
+        if isinstance(value, bool) or not is_scalar:
             self.wrong_type(f"{name} must be a number, got {self.kind_of(value)}")
-        number = float(value)  # type: ignore[arg-type]
+        number = float(value)
         # Float32's largest. Dynamo would make a named float a symbol, and trace a second time to undo that.
         high = 3.4028234663852886e38 if high is None else high
         if not (-high if low is None else low) <= number <= high:

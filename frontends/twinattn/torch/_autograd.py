@@ -29,9 +29,7 @@ def _plan(op: Op, inputs: Names, wanted: Names) -> tuple[Names, Names, Names]:
     return computed, saved, tuple(name for name in wanted if not backward.takes("d" + name))
 
 
-class TwinattnOp(torch.autograd.function._SingleLevelFunction):
-    """Acts at one level of `torch.func`, as a built-in op's node does, so it can be the Autograd kernel."""
-
+class TwinattnOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *values: Tensor) -> tuple[Tensor, ...]:
         operator, run, tensors, numbers, wanted = call
@@ -67,6 +65,11 @@ class TwinattnOp(torch.autograd.function._SingleLevelFunction):
         return None, *[gradients.get("d" + name) if name in needed else None for name in inputs]
 
 
+# This skips the hand-over to `torch.func` in `Function.apply`. The node then acts at one level of a
+# transform, as a built-in op's does, so it can be the Autograd kernel.
+_apply = super(torch.autograd.Function, TwinattnOp).apply  # type: ignore[misc]
+
+
 def record(
     operator: "Operator",
     run: Run,
@@ -78,10 +81,9 @@ def record(
     """Calls `run` under a node of the graph."""
     if operator.op.inference_only:
         refuse_derivatives(operator.op, tensors, reverse=True)
-    apply: Any = TwinattnOp.apply  # type: ignore[attr-defined]
     if not dispatched:
         return dict(
-            zip(wanted, apply((operator, run, tensors, numbers, wanted), *tensors.values()), strict=True)
+            zip(wanted, _apply((operator, run, tensors, numbers, wanted), *tensors.values()), strict=True)
         )
 
     def run_for_outer_levels(*arguments: Any) -> Tensors:

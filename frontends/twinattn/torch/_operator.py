@@ -60,6 +60,17 @@ def _below_autograd(overload: Any, arguments: Sequence[Any]) -> Any:
         return overload(*arguments)
 
 
+def _fix_offset(view: Tensor) -> None:
+    """Inductor takes a mutated view's symbolic offset for 0, and would write `cache[1]` over `cache[0]`.
+
+    Guarding on the sizes that the offset depends on makes it a constant.
+    """
+    offset = view.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
 class Operator:
     """Defines `torch.ops.twinattn.<name>`. Calling this object takes the cheapest route that is right.
 
@@ -163,6 +174,8 @@ class Operator:
             mapped_axes = {name: axis for name, axis in zip(names, axes, strict=False) if axis is not None}
             return run_mapped(self, overload, info.batch_size, mapped_axes, *self.parse(overload, arguments))
 
+        # After a graph break Dynamo would otherwise try to trace the kernels themselves.
+        kernel, autograd = torch._disable_dynamo(kernel), torch._disable_dynamo(autograd)
         LIBRARY.impl(overload, kernel, "CPU")
         LIBRARY.impl(overload, kernel, "CUDA")
         LIBRARY.impl(overload, autograd, "Autograd")
@@ -209,5 +222,10 @@ class Operator:
                 refuse_derivatives(self.op, self.parse(overload, arguments)[0], reverse=True)
             _below_autograd(overload, arguments)
 
-        self._register(overload, kernel, lambda *arguments: None, autograd)
+        def fake(*arguments: Any) -> None:
+            for name, tensor in self.parse(overload, arguments)[0].items():
+                if name in mutated:
+                    _fix_offset(tensor)
+
+        self._register(overload, kernel, fake, autograd)
         return overload
