@@ -79,7 +79,7 @@ def project(text: bytearray, position: int) -> list[np.ndarray]:
     return [
         codes[1:].reshape(1, -1),
         codes[:-1].reshape(1, -1),
-        np.float32(np.arange(BYTES) == text[position])[None],
+        np.eye(1, BYTES, text[position], np.float32),
     ]
 
 

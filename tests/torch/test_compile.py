@@ -150,6 +150,16 @@ def test_caches_that_are_views_of_one_buffer_keep_their_places(device):
     assert_same(found, expected)
 
 
+def test_caches_passed_in_as_views_share_one_compilation():
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(tw.append_to_cache, fullgraph=True, dynamic=True, backend=counter)
+    (_, k, v), k_layers, v_layers = qkv("cpu"), torch.zeros(4, B, S, 2, D), torch.zeros(4, B, S, 2, D)
+    for layer in (1, 2, 3):
+        compiled(k_layers[layer], v_layers[layer], k, v, integers("cpu", 0, 0))
+    assert counter.frame_count == 1
+    assert_same((k_layers[3], v_layers[2]), (k, v))
+
+
 def test_compiled_autograd_traces_an_eager_node():
     function, inputs = CALLS["plain"]("cpu")
     expected = with_gradients(function, inputs)

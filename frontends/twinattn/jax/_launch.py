@@ -87,7 +87,8 @@ def _register_handlers() -> None:
 
 def _views(call: Call, avals: Any) -> dict[str, tuple[int, int, Shape, Shape]]:
     """Each native tensor's buffer, offset, shape and strides. An updated input gives way to its result."""
-    inputs, views = call.single(avals[: len(call.inputs)]), {}
+    inputs = call.single(avals[: len(call.inputs)])
+    views: dict[str, tuple[int, int, Shape, Shape]] = {}
     for buffer, (name, aval) in enumerate(zip((*call.inputs, *call.wanted), avals, strict=True)):
         parts = call.op.native_views(
             name, aval.shape, contiguous_strides(aval.shape), inputs, dict(call.numbers)

@@ -67,7 +67,7 @@ class TwinattnOp(torch.autograd.Function):
 
 # This skips the hand-over to `torch.func` in `Function.apply`. The node then acts at one level of a
 # transform, as a built-in op's does, so it can be the Autograd kernel.
-_apply = super(torch.autograd.Function, TwinattnOp).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, TwinattnOp).apply
 
 
 def record(

@@ -51,7 +51,7 @@ class Launch:
             layouts.append(layout)
 
         # Each native tensor's name, source and offset in bytes, then the rest of its description.
-        self.views = []
+        self.views: list[tuple[Any, ...]] = []
         for source, (name, layout) in enumerate(zip((*tensors, *wanted), layouts, strict=True)):
             shape, strides, dtype, device = layout
             if dtype not in _CODES:

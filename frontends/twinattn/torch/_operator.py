@@ -1,52 +1,22 @@
 """Turns an `Op` into `torch.ops.twinattn` ops, with fake implementations, autograd and `vmap`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
+from torch.autograd import forward_ad
 
 from twinattn._ops.op import Numbers, Op
 from twinattn.torch._autograd import record, refuse_derivatives
 from twinattn.torch._batching import run_mapped
+from twinattn.torch._eager import is_compiling, is_plain, transforms_active
 from twinattn.torch._launch import DTYPES, Launch, Tensors, remember
 from twinattn.torch._sharding import add_sharding_rule, register_sharding_rules
 
 LIBRARY = torch.library.Library("twinattn", "FRAGMENT")
 
 _SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float"}
-ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
-
-is_compiling = torch.compiler.is_compiling
-_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_is_tracing = torch._C._is_tracing
-_has_storage = torch._C._has_storage
-
-
-def is_observed() -> bool:
-    """Whether a tracer, mode, transform or profiler is active, which sees only what the dispatcher sees."""
-    return bool(
-        is_compiling()
-        or _transforms_active()
-        or _dispatch_modes()
-        or _function_modes()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
-    )
-
-
-def is_plain(tensors: Iterable[Tensor]) -> bool:
-    """Whether nothing would notice if a call skipped the dispatcher, which costs more than a small kernel."""
-    if is_observed():
-        return False
-    for tensor in tensors:
-        if type(tensor) not in ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg():
-            return False
-    return tensor.is_cuda or tensor.is_cpu
 
 
 def _needs_no_derivative(arguments: Sequence[Any]) -> bool:
@@ -66,9 +36,13 @@ def _fix_offset(view: Tensor) -> None:
     Guarding on the sizes that the offset depends on makes it a constant.
     """
     offset = view.storage_offset()
-    if isinstance(offset, torch.SymInt):
-        for symbol in offset.node.expr.free_symbols:
-            offset.node.shape_env.evaluate_expr(symbol)
+    if not isinstance(offset, torch.SymInt):
+        return
+    expression, environment = offset.node.expr, offset.node.shape_env
+    # A graph input's own offset is safe, and guarding on it would compile once for every layer's cache.
+    if not any("STORAGE_OFFSET" in repr(source) for source in environment.var_to_sources.get(expression, ())):
+        for symbol in expression.free_symbols:
+            environment.evaluate_expr(symbol)
 
 
 class Operator:
@@ -106,7 +80,7 @@ class Operator:
     def _may_fill(self, tensors: Tensors) -> bool:
         """Otherwise the results' batching, history or placements are for the functional op to decide."""
         distributed = any(hasattr(tensor, "placements") for tensor in tensors.values())
-        return not (distributed or _transforms_active() or self.needs_graph(tensors))
+        return not (distributed or transforms_active() or self.needs_graph(tensors))
 
     def needs_graph(self, tensors: Tensors) -> bool:
         if torch.is_grad_enabled():

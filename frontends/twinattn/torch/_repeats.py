@@ -11,8 +11,9 @@ from torch import Tensor
 from twinattn._ops.attention_checks import returned
 from twinattn._ops.op import Numbers
 from twinattn.torch._autograd import record
+from twinattn.torch._eager import ORDINARY_TYPES, is_observed
 from twinattn.torch._launch import Launch, Tensors, remember
-from twinattn.torch._operator import ORDINARY_TYPES, Operator, is_observed
+from twinattn.torch._operator import Operator
 
 Signature = tuple[Any, ...] | None
 
