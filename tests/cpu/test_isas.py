@@ -16,6 +16,7 @@ from tests.support.targets import expect, on, select
 CPU = select("torch", ["cpu"])
 CASES = {
     "causal": (Shape(1, 131, 150, 2, 1, 64), "causal"),
+    "late_window": (Shape(1, 70, 300, 1, 1, 16), "window"),
     "everything": (Shape(2, 70, 139, 4, 2, 21, 35), EVERYTHING),
     "few_queries": (Shape(2, 2, 600, 4, 2, 32), EVERYTHING.replace("+dropout", "")),
 }

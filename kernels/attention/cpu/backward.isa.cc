@@ -28,6 +28,7 @@ class BackwardWorker {
         gradient_(arena, p),
         dk_(allocate_rows<T>(arena, p.head_size)),
         dv_(allocate_rows<T>(arena, p.value_size)),
+        out_columns_(allocate_columns<Word>(arena, p.value_size)),
         k_stacked_(allocate_rows<Word>(arena, p.head_size)),
         weights_(allocate_columns<Word>(arena, kTile)),
         dscores_(allocate_columns<Word>(arena, kTile)),
@@ -89,19 +90,18 @@ class BackwardWorker {
     find_deltas(state);
     load_stacked<Math>(state.live_rows(p_.q, p_.dtype, p_.head_size), state.q_stacked);
     load_stacked<Math>(state.live_rows(g_.dout, p_.dtype, p_.value_size), state.dout_stacked);
-    clear(state.dq.data, round_up(p_.head_size, 16) * kTile);
+    clear(state.dq.data, round_up(p_.head_size, 16) * kPitch);
   }
 
   // Sums in the order that the weights' gradients do, so the two cancel exactly where one key has all the
   // weight.
   void find_deltas(State& state) const {
     const QueryTile& tile = state.tile;
-    const Matrix<Word> out{state.dout_stacked.data, kTile};  // not in use yet
-    load_columns<Math>(tile.rows(p_.out, p_.dtype, p_.value_size), out);
+    load_columns<Math>(tile.rows(p_.out, p_.dtype, p_.value_size), out_columns_);
     for (int lane = 0; lane < tile.count; lane += kLanes<T>) {
       Vec<T> dot{};
       for (int word = 0; word < ceil_div(p_.value_size, kDepth); ++word) {
-        dot = Math::dot(dot, load(out.row(word) + lane), load(state.dout_columns.row(word) + lane));
+        dot = Math::dot(dot, load(out_columns_.row(word) + lane), load(state.dout_columns.row(word) + lane));
       }
       store(state.deltas + lane, dot);
     }
@@ -154,13 +154,13 @@ class BackwardWorker {
   // Fills the weights, and the gradient of q.k.
   template <bool General>
   void differentiate(const State& state, const Visibility& visible) const {
-    auto keep = [weights_out = weights_.data, along = dscores_.data, stacked = dscores_stacked_.data,
-                 squashed = p_.softcap.narrow != 0 ? gradient_.score_tile.squashed.data : nullptr,
-                 scale = p_.scale.as<T>()](unsigned key, unsigned lane, const Vec<T>* weights,
-                                           Vec<T>* dscores) {
+    Word *weights_out = weights_.data, *along = dscores_.data, *stacked = dscores_stacked_.data;
+    const T* squashed = p_.softcap.narrow != 0 ? gradient_.score_tile.squashed.data : nullptr;
+    const T scale = p_.scale.as<T>();
+    auto keep = [=](unsigned key, unsigned lane, const Vec<T>* weights, Vec<T>* dscores) {
 #pragma GCC unroll 2
       for (unsigned half = 0; half < 2; ++half) {
-        const size_t row = (key + half) * kTile;
+        const size_t row = (key + half) * kPitch;
         if (General && squashed) {
           const Vec<T> sloped = dscores[half] * softcap_slope(load(squashed + row + lane));
           dscores[half] = dscores[half] == 0 ? Vec<T>{} : sloped;
@@ -169,7 +169,7 @@ class BackwardWorker {
         Math::store_along(weights_out + row + lane / kDepth, weights[half]);
         Math::store_along(along + row + lane / kDepth, dscores[half]);
       }
-      if constexpr (kDepth > 1) store(stacked + key / kDepth * kTile + lane, Math::stack(dscores));
+      if constexpr (kDepth > 1) store(stacked + key / kDepth * kPitch + lane, Math::stack(dscores));
     };
     gradient_.template compute<General>(state, visible, keep);
   }
@@ -179,6 +179,7 @@ class BackwardWorker {
   const Shared& shared_;
   const ScoreGradient<Math> gradient_;
   const Matrix<T> dk_, dv_;
+  const Matrix<Word> out_columns_;
   Matrix<Word> k_stacked_, weights_, dscores_, dscores_stacked_;
   State states_[kBlockTiles];
 };

@@ -33,7 +33,7 @@ class BiasWorker {
   }
 
   void run(Range batch, Range heads, Range queries, Range keys) {
-    clear(sums_.data, kTile * kTile);
+    clear(sums_.data, kTile * kPitch);
     for (int b = batch.begin; b < batch.end; ++b) {
       const Sequence s = sequence_of(p_, b);
       for (int h = heads.begin; h < heads.end; ++h) {

@@ -166,7 +166,8 @@ class DecodeWorker {
             __builtin_convertvector((position - key - lane_indices<int, kWidth>()), Vec<T>);
         score = add_alibi(score, p_.alibi_slopes.at<T>(tile_.b, tile_.heads[row]), distance);
       }
-      score = (Bits(seen >> key) & 1 << lane_indices<Bits>()) != 0 ? score : splat(T(-kInfinity));
+      score =
+          (Bits(seen >> key) & splat(Bits{1}) << lane_indices<Bits>()) != 0 ? score : splat(T(-kInfinity));
       store(scores + key, score);
       largest = maximum(largest, score);
     }

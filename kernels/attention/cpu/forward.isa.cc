@@ -48,7 +48,7 @@ class ForwardWorker {
   void start(State& state, const Block& block, const QuerySpan& span) const {
     state.tile.locate(p_, block.sequence, span);
     load_columns<Math>(state.tile.rows(p_.q, p_.dtype, p_.head_size), state.q_columns);
-    clear(state.out.data, round_up(p_.value_size, 16) * kTile);
+    clear(state.out.data, round_up(p_.value_size, 16) * kPitch);
     for (int lane = 0; lane < kTile; ++lane) state.maxima[lane] = -kInfinity, state.sums[lane] = 0;
   }
 
@@ -61,7 +61,7 @@ class ForwardWorker {
   void attend(State& state, const Visibility& visible) const {
     score_tile_.compute(state.tile, visible, state.q_columns, k_rows_, &ahead_);
     // The weights overwrite the scores, never ahead of the key being read.
-    const Matrix<Word> weights{reinterpret_cast<Word*>(score_tile_.scores.data), kTile};
+    const Matrix<Word> weights{reinterpret_cast<Word*>(score_tile_.scores.data), kPitch};
     alignas(64) T rescales[kTile];
     if (p_.dropout) {
       weigh<true>(state, visible, weights, rescales);
@@ -84,21 +84,21 @@ class ForwardWorker {
       const Vec<T> before = load(state.maxima + lane);
       Vec<T> even = before, odd = before;
       for (int key = keys.begin; key < keys.end; key += 2) {
-        even = maximum(even, load(scores + key * kTile));
-        odd = maximum(odd, load(scores + (key + 1) * kTile));
+        even = maximum(even, load(scores + key * kPitch));
+        odd = maximum(odd, load(scores + (key + 1) * kPitch));
       }
       const Vec<T> after = maximum(even, odd), shift = finite_maximum(after);
 
       Vec<T> sum{};
       for (int key = keys.begin; key < keys.end; key += 2) {
-        Vec<T> pair[2] = {vector_exp(load(scores + key * kTile) - shift),
-                          vector_exp(load(scores + (key + 1) * kTile) - shift)};
+        Vec<T> pair[2] = {vector_exp(load(scores + key * kPitch) - shift),
+                          vector_exp(load(scores + (key + 1) * kPitch) - shift)};
         sum += pair[0] + pair[1];
         if constexpr (Drops) {
           for (int half = 0; half < 2; ++half) pair[half] = dropout.drop(pair[half], key + half, lane);
         }
         for (int half = 0; half < 2; half += Math::kDepth) {
-          store(weights.data + unsigned(key + half) / Math::kDepth * kTile + lane, Math::stack(pair + half));
+          store(weights.data + unsigned(key + half) / Math::kDepth * kPitch + lane, Math::stack(pair + half));
         }
       }
       const Vec<T> rescale = vector_exp(before - shift);

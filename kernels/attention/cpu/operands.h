@@ -17,10 +17,13 @@ Matrix<T> allocate_rows(Context& arena, int size, int64_t rows = kTile) {
   return {arena.scratch<T>(rows * padded(size)), padded(size)};
 }
 
-// A tile with one lane a token.
+// The row stride of a tile with one lane a token. Only a panel narrower than the tile needs the padding.
+constexpr int kMostPitch = kTile + 16, kPitch = kVectorBytes == 64 ? kTile : kMostPitch;
+
+// Scratch has the same size on every instruction set.
 template <class T>
 Matrix<T> allocate_columns(Context& arena, int size) {
-  return {arena.scratch<T>(round_up(size, 16) * kTile), kTile};
+  return {arena.scratch<T>(round_up(size, 16) * kMostPitch), kPitch};
 }
 
 template <class T>
@@ -66,185 +69,31 @@ TWINATTN_INLINE void* element_at(void* data, DType dtype, int64_t offset) {
 }
 
 // The keys from `first` on, of which only those in `present` are there. Their count is even.
-inline RowList key_rows(const Params& p, const Sequence& s, int b, int kv_head, const Rows& tensor,
-                        DType dtype, int size, int first, Range present) {
-  const int begin = greater(present.begin, first) - first, end = lesser(present.end - first, kTile);
-  if (end <= begin) return {dtype, size, tensor.feature_stride, 0};
-  RowList list(dtype, size, tensor.feature_stride, round_up(end, 2));
-  for (int index = 0; index < begin; ++index) list.rows[index] = nullptr;
-  list.rows[list.count - 1] = nullptr;
-  for (int index = begin; index < end;) {
-    const Slot slot = slot_of(p, b, first + index);
-    const int stop = p.page_table ? lesser(end, index + p.page_size - slot.token) : end;
-    int64_t offset = tensor.offset(slot.page, s.k_start + slot.token, kv_head);
-    for (; index < stop; ++index, offset += tensor.token_stride) {
-      list.rows[index] = element_at(tensor.data, dtype, offset);
-    }
-  }
-  return list;
-}
-
-// Calls run(Element{}) for the types that Math can meet. A float32 bias goes with every type.
-template <class Math, class Run>
-TWINATTN_INLINE void with_element_of(DType dtype, Run run) {
-  if constexpr (Math::kDepth == 2) {
-    run(BFloat{});
-  } else if constexpr (std::is_same_v<typename Math::Real, double>) {
-    dtype == DType::float32 ? run(float{}) : run(double{});
-  } else {
-    dtype == DType::float32 ? run(float{}) : dtype == DType::float16 ? run(Half{}) : run(BFloat{});
-  }
-}
-
-// One vector of Words from feature `first` on, with zeros past `size`.
-template <class Math, class Element>
-TWINATTN_INLINE Vec<typename Math::Word> load_words(const Element* row, int64_t stride, int size, int first) {
-  using Word = typename Math::Word;
-  if (!row) return Vec<Word>{};
-  row += first * stride;
-  if constexpr (Math::kDepth == 2) {
-    return Vec<Word>(load_partial<kLanes<Element>, uint16_t>(row, stride, size - first));
-  } else if constexpr (sizeof(Word) == sizeof(Accumulator<Element>)) {
-    return load_widened(row, stride, size - first);
-  } else {
-    return __builtin_convertvector((load_partial<kLanes<Word>, Element>(row, stride, size - first)),
-                                   Vec<Word>);
-  }
-}
+RowList key_rows(const Params& p, const Sequence& s, int b, int kv_head, const Rows& tensor, DType dtype,
+                 int size, int first, Range present);
 
 // tile[row][feature], for sums over the features.
 template <class Math>
-__attribute__((noinline)) void load_rows(const RowList& list, Matrix<typename Math::Word> tile,
-                                         Lookahead* ahead = nullptr) {
-  constexpr int kStep = kLanes<typename Math::Word> * Math::kDepth;
-  with_element_of<Math>(list.dtype,
-                        [&list, tile, ahead, size = list.size, stride = list.stride](auto element) {
-                          for (int index = 0; index < list.count; ++index) {
-                            const auto* row = list.at<decltype(element)>(index);
-                            if (ahead) ahead->fetch(ceil_div(size * sizeof(element), 128));
-                            auto* words = tile.row(index);
-                            int64_t first = 0;
-                            if (row && stride == 1) {
-                              for (; first + kStep <= size; first += kStep, words += kStep / Math::kDepth) {
-                                store(words, load_words<Math>(row + first, 1, kStep, 0));
-                              }
-                            }
-                            for (; first < size; first += kStep, words += kStep / Math::kDepth) {
-                              store(words, load_words<Math>(row, stride, size, int(first)));
-                            }
-                          }
-                        });
-}
+void load_rows(const RowList& list, Matrix<typename Math::Word> tile, Lookahead* ahead = nullptr);
 
 // tile[row][feature], for sums over the rows.
 template <class Math>
-__attribute__((noinline)) void load_stacked(const RowList& list, Matrix<typename Math::Word> tile,
-                                            Lookahead* ahead = nullptr) {
-  if constexpr (Math::kDepth == 1) {
-    load_rows<Math>(list, tile, ahead);
-  } else {
-    using Word = typename Math::Word;
-    constexpr int kStep = 2 * kLanes<Word>;
-    const int64_t size = list.size;
-    for (int index = 0; index < list.count; index += 2) {
-      Word staged[2][kMaxHeadSize / 2] __attribute__((aligned(64)));
-      const Word *even = list.at<Word>(index), *odd = list.at<Word>(index + 1);
-      if (!even || !odd || !list.holds_vectors_of<Math>()) {
-        load_rows<Math>(list.part(index, 2), {staged[0], kMaxHeadSize / 2});
-        even = staged[0], odd = staged[1];
-      }
-      if (ahead) ahead->fetch(ceil_div(size, kStep));
-      Word* words = tile.row(index / 2);
-      for (int64_t first = 0; first < size; first += kStep, even += kStep / 2, odd += kStep / 2) {
-        Math::store_stacked(words + first, load(even), load(odd));
-      }
-    }
-  }
-}
+void load_stacked(const RowList& list, Matrix<typename Math::Word> tile, Lookahead* ahead = nullptr);
 
 // tile[feature][row], for sums over the features.
 template <class Math>
-__attribute__((noinline)) void load_columns(const RowList& list, Matrix<typename Math::Word> tile,
-                                            Lookahead* ahead = nullptr) {
-  using Word = typename Math::Word;
-  constexpr int kWidth = kLanes<Word>;
-  const int words = ceil_div(list.size, Math::kDepth);
-  for (int lane = 0; lane < list.count; lane += kWidth) {
-    const Word* rows[kWidth];
-    bool in_place = list.holds_vectors_of<Math>();
-    for (int index = 0; index < kWidth; ++index) in_place &= bool(rows[index] = list.at<Word>(lane + index));
-    Word staged[kWidth][kMaxHeadSize] __attribute__((aligned(64)));
-    if (!in_place) {
-      load_rows<Math>(list.part(lane, kWidth), {staged[0], kMaxHeadSize});
-      for (int index = 0; index < kWidth; ++index) rows[index] = staged[index];
-    }
-    for (int first = 0; first < words; first += kWidth) {
-      if (ahead) ahead->fetch(ceil_div(kWidth * kVectorBytes, 96));
-      Vec<Word> square[kWidth];
-#pragma GCC unroll 16
-      for (int index = 0; index < kWidth; ++index) square[index] = load(rows[index] + first);
-      transpose(square);
-#pragma GCC unroll 16
-      for (int index = 0; index < kWidth; ++index) store(tile.row(first + index) + lane, square[index]);
-    }
-  }
-}
+void load_columns(const RowList& list, Matrix<typename Math::Word> tile, Lookahead* ahead = nullptr);
 
 // Rounds tile[row][feature] into the rows.
 template <class T>
-__attribute__((noinline)) void store_rows(const RowList& list, Matrix<T> tile) {
-  with_element_of<PlainMath<T>>(
-      list.dtype, [&list, tile, size = list.size, stride = list.stride](auto element) {
-        using Element = decltype(element);
-        for (int index = 0; index < list.count; ++index) {
-          Element* row = list.at<Element>(index);
-          if (!row) continue;
-          const T* values = tile.row(index);
-          if constexpr (std::is_same_v<Accumulator<Element>, T>) {
-            int64_t first = 0;
-            for (; stride == 1 && first + kLanes<T> <= size; first += kLanes<T>) {
-              store_rounded(row + first, load(values + first));
-            }
-            for (; first < size; first += kLanes<T>) {
-              store_rounded(row + first * stride, stride, size - first, load(values + first));
-            }
-          } else {
-            for (int feature = 0; feature < size; ++feature) row[feature * stride] = Element(values[feature]);
-          }
-        }
-      });
-}
+void store_rows(const RowList& list, Matrix<T> tile);
 
 // Rounds tile[feature][row] into the rows, each times its scale if there are any.
 template <class T>
-__attribute__((noinline)) void store_columns(const RowList& list, Matrix<T> tile, const T* scales = nullptr) {
-  constexpr int kWidth = kLanes<T>;
-  for (int lane = 0; lane < list.count; lane += kWidth) {
-    T staged[kWidth][kMaxHeadSize] __attribute__((aligned(64)));
-    const Vec<T> scale = scales ? load(scales + lane) : splat(T(1));
-    for (int first = 0; first < list.size; first += kWidth) {
-      Vec<T> square[kWidth];
-#pragma GCC unroll 16
-      for (int index = 0; index < kWidth; ++index)
-        square[index] = load(tile.row(first + index) + lane) * scale;
-      transpose(square);
-#pragma GCC unroll 16
-      for (int index = 0; index < kWidth; ++index) store(staged[index] + first, square[index]);
-    }
-    store_rows<T>(list.part(lane, kWidth), {staged[0], kMaxHeadSize});
-  }
-}
+void store_columns(const RowList& list, Matrix<T> tile, const T* scales = nullptr);
 
 // Zeroes every head of one token.
-inline void clear_token(const Rows& tensor, DType dtype, int b, int token, int heads, int size) {
-  for (int h = 0; h < heads; ++h) {
-    void* row = element_at(tensor.data, dtype, tensor.offset(b, token, h));
-    const int run = tensor.feature_stride == 1 ? size : 1;
-    for (int feature = 0; feature < size; feature += run) {
-      __builtin_memset(element_at(row, dtype, feature * tensor.feature_stride), 0, run * size_of(dtype));
-    }
-  }
-}
+void clear_token(const Rows& tensor, DType dtype, int b, int token, int heads, int size);
 
 }  // namespace TWINATTN_ISA
 }  // namespace twinattn::attention::cpu

@@ -86,11 +86,11 @@ class ScoreGradient {
         Vec<T> weights[2], dscores[2];
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
-          const Vec<T> score = load(scores + (key + half) * kTile + lane);
+          const Vec<T> score = load(scores + (key + half) * kPitch + lane);
           // A row whose statistics are NaN must not spoil the keys hidden from it.
           const Mask<T> hidden = score == -kInfinity;
           Vec<T> weight = hidden ? Vec<T>{} : vector_exp(score - row_maximum - log_sum);
-          Vec<T> dweight = load(products + (key + half) * kTile + lane);
+          Vec<T> dweight = load(products + (key + half) * kPitch + lane);
           if (Drops && p_.dropout) dweight = dropout.drop(dweight * keep_scale, key + half, lane);
           dscores[half] = hidden ? Vec<T>{} : weight * (dweight - delta);
           if (Drops && p_.dropout) weight = dropout.drop(weight * keep_scale, key + half, lane);
