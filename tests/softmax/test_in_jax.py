@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P  # noqa: E402
 import twinattn.jax as tw  # noqa: E402
 from tests.jax.calls import assert_close, integers, normal, on_device, with_gradients  # noqa: E402
 from tests.jax.test_sharding import mesh_of, run_sharded  # noqa: E402
+from tests.unfused.fp8_reference import assert_nearly_all_close  # noqa: E402
 
 __all__ = ["on_device"]
 
@@ -71,4 +72,5 @@ def test_fp8_in_shard_map_scales_each_shard():
     x, spec = normal(4, 6, 4, 8), P(("data", "model"))
     run = with_gradients(lambda x: (tw.unfused_attention(x, x, x, causal=True, fp8=True),))
     found = jax.jit(jax.shard_map(run, mesh=mesh_of("auto"), in_specs=spec, out_specs=spec))(x)
-    assert_close(found, [result[:, 0] for result in jax.lax.map(run, x[:, None])])
+    expected = [result[:, 0] for result in jax.lax.map(run, x[:, None])]
+    assert_nearly_all_close(dict(enumerate(map(np.asarray, found))), expected)

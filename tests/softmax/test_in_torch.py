@@ -4,8 +4,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
-
 import twinattn.torch as tw  # noqa: E402
 from tests.torch.calls import (  # noqa: E402
     Recorder,
@@ -61,14 +59,14 @@ def draw(device, tokens=9):
     return normal(device, 3, tokens, 4, 8)
 
 
+@pytest.mark.slow
 @every(_softmax, _layouts, _unfused, _unfused_with_lse, _fp8)
 def test_many_lengths_make_one_whole_graph(device, function):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in (9, 10, 16, 33, 70):
         x = draw(device, tokens)
-        assert_close(with_gradients(compiled, [x]), with_gradients(function, [x]))
-    assert counter.frame_count == 1
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_close(with_gradients(compiled, [x]), with_gradients(function, [x]))
 
 
 @every(_softmax, _layouts, _unfused)

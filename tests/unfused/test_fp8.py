@@ -21,7 +21,8 @@ def test_rounding_equals_a_cast(device, frontend, to, dtype):
     x = np.arange(0x7F80, dtype=np.uint16).view(BFLOAT16).astype(FLOAT32)
     x = np.concatenate([x, -np.nextafter(x, 0), np.nextafter(x, np.inf)])
     rounded = frontend.call(lambda x: fp8.quantize(frontend.xp, x, 1.0, to), x=x)
-    np.testing.assert_array_equal(rounded, np.clip(x, -to.largest, to.largest).astype(dtype).astype(FLOAT32))
+    largest = float(ml_dtypes.finfo(dtype).max)
+    np.testing.assert_array_equal(rounded, np.clip(x, -largest, largest).astype(dtype).astype(FLOAT32))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])

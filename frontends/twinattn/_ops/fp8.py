@@ -3,27 +3,26 @@
 A cast there and back would not do: XLA removes it, and Triton lacks E4M3 on older GPUs.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from twinattn._ops.op import Array
 
-_EXPONENT_BITS = 0x7F800000
-# Below this a scale could overflow float32.
-_SMALLEST_AMAX = 2.0**-100
-
-
-class Format(NamedTuple):
-    largest: float
-    smallest_normal: float
-    epsilon: float
-
-
-E4M3 = Format(448.0, 2.0**-6, 2.0**-3)
-E5M2 = Format(57344.0, 2.0**-14, 2.0**-2)
+Format = Literal["e4m3", "e5m2"]
+E4M3: Format = "e4m3"
+E5M2: Format = "e5m2"
 
 # The arrays of unfused attention whose values are rounded to E4M3, and whose gradients are rounded to E5M2.
 ROUNDED_VALUES = ("q", "k", "v", "weights", "out")
 ROUNDED_GRADIENTS = ("out", "scores", "q", "k", "v")
+
+
+def _limits(fp8: Format) -> tuple[float, float, float]:
+    """The largest value, the smallest normal one, and the spacing at 1.
+
+    Every number in this file is a literal: `torch.compile(dynamic=True)` makes a global float symbolic, which
+    fails inside an autograd function.
+    """
+    return (448.0, 2.0**-6, 2.0**-3) if fp8 == E4M3 else (57344.0, 2.0**-14, 2.0**-2)
 
 
 def largest_magnitude(xp: Any, x: Array) -> Array:
@@ -33,14 +32,16 @@ def largest_magnitude(xp: Any, x: Array) -> Array:
 
 def scale_for(xp: Any, amax: Array, fp8: Format) -> Array:
     """What maps `amax` to the format's largest value; 1 for an `amax` of 0."""
-    return xp.where(amax == 0, 1, xp.full_like(amax, fp8.largest) / xp.clip(amax, _SMALLEST_AMAX, None))
+    bounded = xp.clip(amax, 2.0**-100, None)  # or the scale could overflow
+    return xp.where(amax == 0, 1, xp.full_like(amax, _limits(fp8)[0]) / bounded)
 
 
 def quantize(xp: Any, x: Array, scale: Array, fp8: Format) -> Array:
     """`x * scale`, saturated and rounded to nearest even. `x` and the result are float32."""
-    scaled = xp.clip(x * scale, -fp8.largest, fp8.largest)
-    power = (scaled.view(xp.int32) & _EXPONENT_BITS).view(xp.float32)
-    spacing = xp.clip(power, fp8.smallest_normal, None) * fp8.epsilon
+    largest, smallest_normal, epsilon = _limits(fp8)
+    scaled = xp.clip(x * scale, -largest, largest)
+    power = (scaled.view(xp.int32) & 0x7F800000).view(xp.float32)  # the exponent alone
+    spacing = xp.clip(power, smallest_normal, None) * epsilon
     return xp.round(scaled / spacing) * spacing
 
 

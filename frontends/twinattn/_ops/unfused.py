@@ -140,9 +140,14 @@ class Unfused:
     def _grouped_product(self, of_queries: Array, of_keys: Array) -> Array:
         """The query heads that share a KV head count as more rows, so that it is not repeated."""
         kv_heads, inner, columns = of_keys.shape[1:]
-        rows = self.heads // kv_heads * self.queries if kv_heads else 0
-        product = self.framework.product(of_queries.reshape(self.batch, kv_heads, rows, inner), of_keys)
-        return product.reshape(self.batch, self.heads, self.queries, columns)
+        group = self.heads // kv_heads if kv_heads else 0
+        # In two steps each way: JAX's explicit sharding cannot split and merge axes at once.
+        grouped = of_queries.reshape(self.batch, kv_heads, group, self.queries, inner)
+        product = self.framework.product(
+            grouped.reshape(self.batch, kv_heads, group * self.queries, inner), of_keys
+        )
+        grouped = product.reshape(self.batch, kv_heads, group, self.queries, columns)
+        return grouped.reshape(self.batch, self.heads, self.queries, columns)
 
     def _behind(self) -> Array:
         """How far each key lies before its query's position."""

@@ -40,6 +40,10 @@ def _float32_is_exact(on_gpu: bool) -> bool:
     return settings.fp32_precision in ("none", "ieee")
 
 
+# Dynamo cannot trace those settings. `torch.compiler.assume_constant_result` does this, but imports Dynamo.
+_float32_is_exact._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class _Torch(Framework):
     xp = torch
     softmax, dropout, check = SOFTMAX, Operator(DROPOUT), Operator(CHECK)

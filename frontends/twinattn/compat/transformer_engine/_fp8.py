@@ -75,7 +75,7 @@ class History(torch.nn.Module):
 
     def scale_for(self, name: str, amax: Tensor, to: fp8.Format) -> Tensor:
         column = _TENSORS.index(name)
-        if to is fp8.E4M3 and torch._C._current_graph_task_id() != -1:
+        if to == fp8.E4M3 and torch._C._current_graph_task_id() != -1:
             # Checkpointing is repeating a forward pass, which must round as it did and count once.
             return self.scale[column].clone()
         history = self.amax_history[:, column]
