@@ -35,4 +35,6 @@ HOPPER_FLAGS = ["-gencode=arch=compute_90a,code=sm_90a", "-Xptxas=-warn-spills"]
 # The last one is also embedded as PTX, for newer cards.
 CUDA_ARCHITECTURES = ["sm_80", "sm_90"]
 
+ROCM_FLAGS = ["-std=c++17", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"]
+
 ROCM_ARCHITECTURES = ["gfx90a", "gfx942"]

@@ -29,9 +29,9 @@ void count_tiles(const TWINATTN_GRID_CONSTANT Params p, Side side, int tile_size
 
 }  // namespace
 
-Schedule plan_schedule(const Params& p, Side side, int tile_size, int heads, Context& context) {
+Schedule plan_schedule(const Params& p, Side side, int tile_size, Context& context) {
   const bool queries = side == Side::queries;
-  const int tokens = queries ? p.q_tokens : p.kv_tokens;
+  const int tokens = queries ? p.q_tokens : p.kv_tokens, heads = queries ? p.heads : p.kv_heads;
   Schedule schedule{nullptr, p.batch, heads, ceil_div(tokens, tile_size), int64_t(p.batch) * heads,
                     1,       queries};
   if (p.cu_seqlens_q && p.batch > 0) {

@@ -47,11 +47,6 @@ struct Schedule {
   }
 };
 
-// Each tile gets `heads` blocks.
-Schedule plan_schedule(const Params& p, Side side, int tile_size, int heads, Context& context);
-
-inline Schedule plan_schedule(const Params& p, Side side, int tile_size, Context& context) {
-  return plan_schedule(p, side, tile_size, side == Side::queries ? p.heads : p.kv_heads, context);
-}
+Schedule plan_schedule(const Params& p, Side side, int tile_size, Context& context);
 
 }  // namespace twinattn::attention::portable
