@@ -1,13 +1,15 @@
+import importlib
+
 import pytest
 
-pytest.importorskip("torch")
-
-from tests.emulator.device import emulating
 from tests.support import frontends
+from tests.support.targets import Target
 
 
 @pytest.fixture
-def emulated(request):
-    """The PyTorch adapter on CPU tensors, served by the emulated GPU that the test's parameter names."""
-    with emulating(request.param):
-        yield frontends.load("torch")
+def target(request):
+    """The portable backend on an emulated GPU, behind the PyTorch frontend. Takes (GPU, type)."""
+    pytest.importorskip("torch")
+    gpu, dtype = request.param
+    with importlib.import_module("tests.emulator.device").emulating(gpu):
+        yield Target(frontends.load("torch"), "portable", dtype)

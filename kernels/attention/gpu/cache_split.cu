@@ -70,7 +70,9 @@ CacheSplit plan_cache_split(const Params& p, int tile_rows, int tile_keys, int b
       context.device == Context::kAnyDevice
           ? kMostMultiprocessors
           : std::min(gpu::device_info(context.device).multiprocessors, kMostMultiprocessors);
-  CacheSplit split{tile_rows, tile_keys};
+  CacheSplit split{};
+  split.tile_rows = tile_rows;
+  split.tile_keys = tile_keys;
   for (split.abreast = kMostAbreast; p.kv_heads % split.abreast != 0;) --split.abreast;
   const double most_tiles = double(p.batch) * ceil_div(rows, tile_rows) * (p.kv_heads / split.abreast) *
                             std::max(ceil_div(p.kv_tokens, tile_keys), 1);

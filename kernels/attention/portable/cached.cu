@@ -135,9 +135,14 @@ void cached_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CO
       const int row = source.top() + Output::row(y);
       if (row >= piece.rows) continue;
       const CacheRowWriter write(p, split, piece, row, rows.maximum[y], sum, Output::column(0) == 0);
+      // The writer is too long to unroll, and a loop cannot index registers, so the row goes through the
+      // stack.
+      float values[Output::kColumns];
 #pragma unroll
+      for (int x = 0; x < Output::kColumns; ++x) values[x] = rows.out(y, x);
+#pragma unroll 4
       for (int x = 0; x < Output::kColumns; ++x) {
-        if (Output::column(x) < p.value_size) write(Output::column(x), rows.out(y, x));
+        if (Output::column(x) < p.value_size) write(Output::column(x), values[x]);
       }
     }
   }

@@ -153,7 +153,7 @@ TWINATTN_DEVICE void multiply(Sum& sum, const A& a, int top, const B& b, int lef
   constexpr int kDepth = OfB == Depth::along_rows ? B::kWidth : B::kHeight;
   // A step in float32 is six times the code.
   [[maybe_unused]] constexpr int kUnroll = sizeof(typename B::Element) == 2 ? kDepth / kAtom : 2;
-#pragma unroll(kUnroll)
+#pragma unroll kUnroll
   for (int depth = 0; depth < kDepth; depth += kAtom) {
     const auto operand_of_a = [&](int down) {
       return load_a<OfA, OfB>(a.template operand<OfA>(top + down * kAtom, depth), A::kStride);

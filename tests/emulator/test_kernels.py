@@ -1,0 +1,131 @@
+"""The GPU kernels' own source, run on the host at both warp widths, against the float64 reference.
+
+This is a sample that fits CI. `python -m tests.emulator.conformance` runs the whole conformance suite.
+"""
+
+import numpy as np
+import pytest
+
+from tests.conformance import test_append as append
+from tests.conformance import test_cache as cache
+from tests.conformance import test_merge as merge
+from tests.conformance import test_varlen as varlen
+from tests.emulator import device
+from tests.softmax import test_layouts as layouts
+from tests.softmax import test_softmax as softmax
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import EVERYTHING, integers
+from tests.support.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.support.packed import varlen_case
+
+# The first test on each width compiles the kernels.
+pytestmark = pytest.mark.slow
+
+# Two ragged tiles or more on each axis, in every tiling.
+SMALL = {"batch": 1, "queries": 133, "keys": 150, "heads": 2, "kv_heads": 1}
+
+
+def on(dtypes=(FLOAT16,), gpus=("sm_80", "gfx942")):
+    targets = [pytest.param((gpu, dtype), id=f"{gpu}-{dtype}") for gpu in gpus for dtype in dtypes]
+    return pytest.mark.parametrize("target", targets, indirect=True)
+
+
+def small(target, features, **sizes):
+    return target.case(features, **(SMALL | sizes))
+
+
+@on([FLOAT16, FLOAT32])
+@pytest.mark.parametrize(("head_size", "value_size"), [(59, 33), (128, 128), (192, 256)])
+class TestEveryTiling:
+    def test_causal(self, target, head_size, value_size):
+        target.check(small(target, "causal", head_size=head_size, value_size=value_size))
+
+    def test_every_feature_deterministically(self, target, head_size, value_size):
+        features = EVERYTHING + "+deterministic"
+        target.check(small(target, features, head_size=head_size, value_size=value_size))
+
+    def test_cached(self, target, head_size, value_size):
+        sizes = {"head_size": head_size, "value_size": value_size, "queries": 3}
+        cache.check(target, "alibi+softcap+sinks", page_size=7, **sizes)
+
+
+@on([BFLOAT16])
+@pytest.mark.parametrize("features", ["plain", EVERYTHING], ids=["plain", "everything"])
+def test_bfloat16(target, features):
+    target.check(small(target, features, batch=2))
+
+
+@on(gpus=["sm_86"])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_99_kb_of_shared_memory_are_enough(target, head_size):
+    target.check(small(target, "causal", head_size=head_size))
+
+
+@on(gpus=["sm_86"])
+def test_the_emulator_refuses_tiles_that_do_not_fit(target, monkeypatch):
+    monkeypatch.setitem(device.GPUS, "sm_86", (32, 48))
+    with device.emulating("sm_86"), pytest.raises(RuntimeError, match="more shared memory"):
+        target.run(small(target, "plain", head_size=256))
+
+
+@on()
+@pytest.mark.parametrize(
+    "features", ["mask_of_blocks+segments", "bias_of_keys+negative_offset", "bias_of_queries+window"]
+)
+def test_hidden_tiles_and_broadcast_biases(target, features):
+    target.check(small(target, features, batch=2))
+
+
+@on()
+@pytest.mark.parametrize("features", ["causal+sinks", "dropout+deterministic"])
+def test_packed_sequences(target, features):
+    varlen.check(target, *varlen.uneven(target, features))
+
+
+@on()
+def test_more_packed_sequences_than_lanes(target):
+    lengths = np.arange(70) % 4
+    shape = target.shape(heads=1, kv_heads=1, head_size=8)
+    varlen.check(target, *varlen_case(shape, target.dtype, lengths, lengths, "causal", 3))
+
+
+@on()
+def test_an_invalid_length_spoils_only_its_sequence(target, monkeypatch):
+    monkeypatch.delenv("TWINATTN_CHECK", raising=False)
+    case = small(target, "kv_lengths", batch=2, queries=20)
+    sound = target.run(case)
+    results = target.run(case | {"kv_lengths": integers([-1, case["kv_lengths"][1]])})
+    for name, got in results.items():
+        assert np.isnan(got[0]).all(), name
+        np.testing.assert_array_equal(got[1], sound[name][1], name)
+
+
+@on()
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lengths": [1500, 17, 0]},
+        {"features": "window_left", "page_size": 16, "kv_starts": [201, 0, 0, 129, 3]},
+        {"page_size": 16, "q_lengths": [70, 1, 0, 1, 33]},
+    ],
+    ids=["split", "windowed", "packed"],
+)
+def test_caches(target, options):
+    case, expected = cache.make(target, heads=2, kv_heads=1, **options)
+    assert_accurate(target.run_cached(case), expected)
+
+
+@on([BFLOAT16])
+class TestOtherOps:
+    @pytest.mark.parametrize("length", [7, 129, 1031, 8200, 50257])
+    def test_softmax(self, target, length):
+        softmax.check(target, softmax.draw((3, length), target.dtype), scale=0.7, causal=True)
+
+    def test_layouts(self, target):
+        layouts.check_both_ways(target, layouts.LENGTHS, (2, 24))
+
+    def test_append(self, target):
+        append.test_new_tokens_land_in_their_slots(target, page_size=3, counts=[7, 3, 0, 20])
+
+    def test_merge(self, target):
+        merge.test_merged_parts_equal_the_whole(target, "negative_offset+sinks")
