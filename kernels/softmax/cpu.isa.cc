@@ -14,6 +14,9 @@ constexpr int64_t kStackElements = 4096;
 // Runs of this many elements are added up in double, so a sum's error does not grow with the row.
 constexpr int64_t kRunElements = 1024;
 
+// Rows usually follow each other, so the next one starts a row's length on. Short ones need more notice.
+constexpr int64_t kLeastLookAhead = 512;
+
 // One row of a tensor. `Dense` promises a step of 1, and `count` is what is left of the row.
 template <class Element, bool Dense>
 struct Cursor {
@@ -28,7 +31,20 @@ struct Cursor {
     return load_widened(start + j * stride(), stride(), count);
   }
   TWINATTN_INLINE void write(int64_t j, int64_t count, V value) const {
+#ifdef __AVX512BF16__
+    // One instruction instead of seven. It rounds alike, but takes a subnormal for 0.
+    if constexpr (Dense && std::is_same_v<Element, BFloat>) {
+      const __mmask16 lanes = count < kLanes<float> ? (1 << count) - 1 : 0xffff;
+      return _mm256_mask_storeu_epi16(start + j, lanes, __m256i(_mm512_cvtneps_pbh(value)));
+    }
+#endif
     store_rounded(start + j * stride(), stride(), count, value);
+  }
+  // Each pass over a row fetches what a later one needs, so that memory works while it computes. The address
+  // may be past the tensor.
+  TWINATTN_INLINE void prefetch(int64_t j) const {
+    if (Dense)
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(start) + j * sizeof(Element)), 0, 2);
   }
 };
 
@@ -84,9 +100,12 @@ void forward_row(const Params& p, const Row& row, Temperature<T> temperature, T*
   }
 
   const T peak = reduce_max(peaks);
+  const int64_t ahead = greater(p.length, kLeastLookAhead);
   const T sum = sum_of<T>(padded, [&](int64_t j, int64_t) TWINATTN_VISITOR {
     const Vec<T> weights = vector_exp((load(held + j) - peak) * temperature.magnitude);
     store(held + j, weights);
+    x.prefetch(j + ahead);
+    out.prefetch(j + ahead - p.length);
     return weights;
   });
   const T factor = sum == 0 ? 0 : 1 / sum;
@@ -98,12 +117,16 @@ void forward_row(const Params& p, const Row& row, Temperature<T> temperature, T*
 template <class Element, bool Dense, class T = Accumulator<Element>>
 void backward_row(const Params& p, const Row& row) {
   const Cursor<Element, Dense> out(p, row, kInput), dout(p, row, kSecond), dx(p, row, kOutput);
+  const int64_t ahead = greater(p.length, kLeastLookAhead);
   const T mean = sum_of<T>(row.visible, [&](int64_t j, int64_t count) TWINATTN_VISITOR {
+    dx.prefetch(j + ahead - p.length);
     const Vec<T> weights = out.read(j, count);
     return weights == 0 ? Vec<T>{} : weights * dout.read(j, count);
   });
   const T scale = T(p.scale);
   each_vector<T>(0, row.visible, [&](int64_t j, int64_t count) TWINATTN_VISITOR {
+    out.prefetch(j + ahead);
+    dout.prefetch(j + ahead);
     const Vec<T> weights = out.read(j, count);
     dx.write(j, count, weights == 0 ? Vec<T>{} : (dout.read(j, count) - mean) * weights * scale);
   });
