@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#ifdef __NVCC__
+#include "kernels/gpu/sm90/launch.h"
+#endif
+
 namespace twinattn::attention {
 namespace {
 
@@ -18,6 +22,9 @@ void merge_rows(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONST
   __shared__ float totals[kWarps][kMaxHeadSize + 2];
 
   const int block = blockIdx.x / rows, row = blockIdx.x % rows, lane = gpu::lane_index();
+#if defined(__NVCC__) && __CUDA_ARCH__ >= 900
+  sm90::wait_for_previous_kernel();
+#endif
   const SplitUnit unit = split.split_units[block];
   if (unit.followers == 0) return;
   const CachePiece whole{unit.b, unit.kv_head, unit.first_row, 0, {}, -1, sequence_of(p, unit.b)};
@@ -85,11 +92,15 @@ CacheSplit plan_cache_split(const Params& p, int tile_rows, int tile_keys, int b
   return split;
 }
 
-void merge_partials(const Params& p, const CacheSplit& split, Context& context) {
+void merge_partials(const Params& p, const CacheSplit& split, Context& context, [[maybe_unused]] bool early) {
   if (split.shares < 2) return;
   const int rows = int(std::min<int64_t>(split.tile_rows, int64_t(p.q_tokens) * p.group));
   // The last share has no followers.
-  gpu::Launch shape{int64_t(split.blocks() - split.abreast) * rows, kThreads};
+  const gpu::Launch shape{int64_t(split.blocks() - split.abreast) * rows, kThreads};
+#ifdef __NVCC__
+  if (early)
+    return sm90::launch<merge_rows>(context, sm90::Start::early, shape.blocks, kThreads, 0, p, split, rows);
+#endif
   gpu::launch<merge_rows>("merging split caches", shape, context, p, split, rows);
 }
 

@@ -32,7 +32,8 @@ struct CacheSplit {
 // Takes scratch. The kernel is then launched with blocks(), which may be 0.
 CacheSplit plan_cache_split(const Params& p, int tile_rows, int tile_keys, int blocks_per_multiprocessor,
                             Context& context);
-void merge_partials(const Params& p, const CacheSplit& split, Context& context);
+// `early` lets it start up while the kernel before it runs, which needs a build for sm_90.
+void merge_partials(const Params& p, const CacheSplit& split, Context& context, bool early = false);
 
 // The keys of one unit that one block reads.
 struct CachePiece {

@@ -205,7 +205,7 @@ void cached(const Params& p, Context& context) {
       if (context.sizing || a.split.blocks() == 0) return;
       sm90::launch<cached_kernel<decltype(zero), size.value>>(
           context, sm90::Start::in_order, a.split.blocks(), kThreads, sizeof(Storage<size.value>), a);
-      merge_partials(p, a.split, context);
+      merge_partials(p, a.split, context, true);
     });
   });
 }
