@@ -4,6 +4,7 @@
 
 #ifdef __NVCC__
 #include "kernels/gpu/sm90/launch.h"
+#include "kernels/gpu/sm90/sync.h"
 #endif
 
 namespace twinattn::attention {
