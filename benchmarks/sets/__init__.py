@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from benchmarks.case import Case, Settings
-from benchmarks.sets import attention, costs, decode, rows, training
+from benchmarks.sets import attention, costs, decode, ring, rows, training
 
 Set = Callable[[Settings], Iterable[Case]]
 
@@ -20,6 +20,7 @@ GPU_SETS: dict[str, Set] = {
     "uneven": decode.uneven,
     "softmax": rows.softmax,
     "layouts": rows.layouts,
+    "ring": ring.ring,
     "overhead": costs.overhead,
     "memory": costs.memory,
     "training": training.training,

@@ -1,0 +1,41 @@
+"""Ring attention on gloo processes over loopback."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("torch")
+
+EVERYWHERE = ["values", "subgroups", "disagreement", "overlap_and_balance", "memory"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "checks"),
+    [
+        pytest.param(2, [*EVERYWHERE, "transforms", "compiled"], id="2"),
+        pytest.param(4, EVERYWHERE, id="4"),
+        pytest.param(2, ["gpu"], id="2-sharing-a-gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_ranks_match_one_process(size, checks, tmp_path):
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    command, log = [sys.executable, "-m", "tests.context_parallel.rank", tmp_path / "store"], tmp_path / "log"
+    with log.open("a") as output:
+        ranks = [
+            subprocess.Popen(
+                [*command, str(rank), str(size), *checks],
+                env=os.environ | settings,
+                stdout=output,
+                stderr=output,
+            )
+            for rank in range(size)
+        ]
+    try:
+        failed = any(process.wait(300) for process in ranks)
+    finally:
+        for process in ranks:
+            process.kill()
+    assert not failed, log.read_text()
