@@ -5,7 +5,7 @@ import importlib.util
 import re
 
 
-def require_framework(name: str, oldest: tuple[int, int]) -> None:
+def require_framework(name: str, oldest: tuple[int, int], module: str = "") -> None:
     """Raises unless the framework and our compiled module are both there."""
     advice = f"pip install '{name}>={oldest[0]}.{oldest[1]}'"
     try:
@@ -13,9 +13,9 @@ def require_framework(name: str, oldest: tuple[int, int]) -> None:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise ModuleNotFoundError(f"twinattn.{name} needs {name}: {advice}", name=name) from None
+        raise ModuleNotFoundError(f"twinattn.{module or name} needs {name}: {advice}", name=name) from None
     if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < oldest:
-        raise ImportError(f"twinattn.{name} needs a newer {name} than {version}: {advice}")
+        raise ImportError(f"twinattn.{module or name} needs a newer {name} than {version}: {advice}")
     require_kernels()
 
 

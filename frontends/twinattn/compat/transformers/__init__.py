@@ -1,0 +1,18 @@
+"""`attn_implementation="twinattn"` for Hugging Face Transformers."""
+
+from twinattn._requirements import require_framework as _require_framework
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Enables `attn_implementation="twinattn"`. Call it before loading a model."""
+    _require_framework("transformers", (5, 17), "compat.transformers")
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from twinattn.compat.transformers._attention import attention_forward
+    from twinattn.compat.transformers._mask import describe_mask
+
+    AttentionInterface.register("twinattn", attention_forward)
+    # Without its own mask function, an implementation is never told about padding.
+    AttentionMaskInterface.register("twinattn", describe_mask)
