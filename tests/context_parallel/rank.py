@@ -83,17 +83,25 @@ def check_overlap_and_balance(world):
     assert pairs == [(CPU_CASES[0].shape.queries / size) ** 2 / 2] * 2 * size
 
 
-def check_memory(world):
-    """The peak is a fixed number of slices, and only the inputs and results are saved."""
+def peak_slices(group):
+    """The most that any rank holds in the two passes, in units of its slice of q."""
     q, k, v = (torch.randn(1, 128, 2, 64, requires_grad=True) for _ in range(3))
     with torch.profiler.profile(profile_memory=True) as profile:
-        out = context_parallel_attention(q, k, v, group=world, order="zigzag", causal=True)
+        out = context_parallel_attention(q, k, v, group=group, order="zigzag", causal=True)
         assert sum(saved.nbytes for saved in out.grad_fn.saved_tensors) == 4 * q.nbytes + q.nbytes // 64
         out.backward(q)
     changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0)
-    print("peak", held.max() / q.nbytes)
-    assert 4 < held.max() / q.nbytes < 16
+    peak = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max()
+    dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+    return peak.item() / q.nbytes
+
+
+def check_memory(world):
+    """Three ranks are the fewest that have every kind of step. Keeping a fourth's k and v would add 2."""
+    three, peak = dist.new_group([0, 1, 2]), peak_slices(world)
+    if world.rank() < 3:
+        print("PEAK", peak, other := peak_slices(three))
+        assert 4 < peak < other + 1
 
 
 def check_transforms(world):

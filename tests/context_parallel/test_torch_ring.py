@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-EVERYWHERE = ["values", "subgroups", "disagreement", "overlap_and_balance", "memory"]
+EVERYWHERE = ["values", "subgroups", "disagreement", "overlap_and_balance"]
 
 
 @pytest.mark.slow
@@ -16,7 +16,7 @@ EVERYWHERE = ["values", "subgroups", "disagreement", "overlap_and_balance", "mem
     ("size", "checks"),
     [
         pytest.param(2, [*EVERYWHERE, "transforms", "compiled"], id="2"),
-        pytest.param(4, EVERYWHERE, id="4"),
+        pytest.param(4, [*EVERYWHERE, "memory"], id="4"),
         pytest.param(2, ["gpu"], id="2-sharing-a-gpu", marks=pytest.mark.gpu),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from twinattn._ops.attention import BACKWARD
 from twinattn._ops.checks import FLOATS, dtype_of
 from twinattn._ops.context_parallel import check_lengths
 from twinattn._ops.op import Arrays, Numbers
@@ -148,6 +149,22 @@ def _backward_results(*arguments: Any) -> Block:
     return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[:3])
 
 
+class _RingGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor, settings: Any
+    ) -> Block:
+        return _backward(q, k, v, out, lse, dout, dlse, *settings)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Block) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> None:
+        raise RuntimeError(BACKWARD.no_derivative())
+
+
 class RingAttention(torch.autograd.Function):
     """Unlike `register_autograd`, this refuses forward mode instead of giving zeros."""
 
@@ -162,4 +179,4 @@ class RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(*ctx.saved_tensors, dout, dlse, *ctx.settings), None
+        return *_RingGradients.apply(*ctx.saved_tensors, dout, dlse, ctx.settings), None
