@@ -6,6 +6,7 @@
 //   number_names  space-separated
 //   numbers       their values
 //   threads       the most CPU threads to use, which the scratch was sized for
+//   program       optional; the op sees it as a tensor of bytes in host memory
 // The last result is the scratch.
 #include "bindings/xla.h"
 
@@ -103,6 +104,11 @@ void run(Context context, const ffi::RemainingArgs& operands, const ffi::Remaini
   for (auto names = attribute<std::string_view>(attributes, "tensor_names"); !names.empty();) {
     const ffi::AnyBuffer buffer = buffer_at(operands, results, views.next());
     read_view(buffer, views, arguments.add_tensor(next_word(names)));
+  }
+  if (attributes.contains("program")) {
+    const auto code = attribute<std::string_view>(attributes, "program");
+    arguments.add_tensor("program") = {"program", const_cast<char*>(code.data()), DType::uint8,
+                                       1,         {int64_t(code.size())},         {1}};
   }
   Reader numbers(attribute<ffi::Span<const double>>(attributes, "numbers"));
   for (auto names = attribute<std::string_view>(attributes, "number_names"); !names.empty();) {

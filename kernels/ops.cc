@@ -3,6 +3,7 @@
 #include "kernels/attention/ops.h"
 #include "kernels/cache/ops.h"
 #include "kernels/core/error.h"
+#include "kernels/custom/ops.h"
 #include "kernels/gpu/runtime.h"
 #include "kernels/layout/ops.h"
 #include "kernels/merge/ops.h"
@@ -21,6 +22,8 @@ constexpr Op kOps[] = {
     {"attention_forward", attention::forward_op},
     {"attention_backward", attention::backward_op},
     {"attention_with_cache", attention::cached_op},
+    {"custom_attention_forward", custom::forward_op},
+    {"custom_attention_backward", custom::backward_op},
     {"merge_forward", merge::forward_op},
     {"merge_backward", merge::backward_op},
     {"append_to_cache", cache::append_op},

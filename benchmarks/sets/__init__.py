@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from benchmarks.case import Case, Settings
-from benchmarks.sets import attention, costs, decode, ring, rows, training
+from benchmarks.sets import attention, costs, custom, decode, ring, rows, training
 
 Set = Callable[[Settings], Iterable[Case]]
 
@@ -16,6 +16,7 @@ GPU_SETS: dict[str, Set] = {
     "deterministic": attention.deterministic,
     "awkward": attention.awkward,
     "features": attention.features,
+    "custom": custom.custom,
     "decode": decode.decode,
     "uneven": decode.uneven,
     "softmax": rows.softmax,

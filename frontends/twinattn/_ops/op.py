@@ -1,9 +1,10 @@
 """A native op's description, from which each frontend derives its calls, gradients, vmap and sharding."""
 
 import math
+import ctypes
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Array = Any
 Arrays = dict[str, Array]
@@ -24,6 +25,14 @@ PARTS = "*"  # its slices are separate native tensors
 POSITIONS = {BATCH: "batch_ids", HEADS: "head_ids"}
 
 
+class View(NamedTuple):
+    """All that is known of an array but its address."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """Arrays and numbers travel in dicts by name, and absent ones are left out.
@@ -39,7 +48,7 @@ class Op:
     describe: Callable[[Arrays, Numbers], Results]
     axes: Callable[[Arrays, Numbers], Axes]
     optional_inputs: tuple[str, ...] = ()
-    numbers: Mapping[str, type] = field(default_factory=dict)  # bool, int or float; all are optional
+    numbers: Mapping[str, type] = field(default_factory=dict)  # bool, int, float or str; all are optional
     backward: "Op | None" = None
     # Differentiating an op with no `backward` raises; this one refuses as soon as it is recorded.
     inference_only: bool = False
@@ -53,6 +62,8 @@ class Op:
     native: str = ""
     native_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     frontend_numbers: tuple[str, ...] = ()
+    # Makes the code that the native op takes as `program`, for a call and "cpu" or a GPU's architecture.
+    program: Callable[[dict[str, View], Numbers, str], bytes] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -104,6 +115,10 @@ class Op:
         if self.inference_only:
             return f"{self.name}: is for inference only and has no gradient"
         return f"{self.name}: has no derivative; twinattn computes first derivatives in reverse mode only"
+
+
+def address_of(program: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value or 0
 
 
 def extents(axes: Axes, shapes: Mapping[str, Shape]) -> dict[str, int]:

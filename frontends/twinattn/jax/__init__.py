@@ -8,6 +8,7 @@ _require_framework("jax", (0, 10))
 from twinattn.jax._attention import attention, attention_qkvpacked, attention_varlen
 from twinattn.jax._cache import append_to_cache, attention_with_cache
 from twinattn.jax._context_parallel import context_parallel_attention, join_sequence, split_sequence
+from twinattn.jax._custom import custom_attention
 from twinattn.jax._drop_in import dot_product_attention
 from twinattn.jax._layout import bshd_to_thd, thd_to_bshd
 from twinattn.jax._merge import merge_attention
@@ -22,6 +23,7 @@ __all__ = [
     "attention_with_cache",
     "bshd_to_thd",
     "context_parallel_attention",
+    "custom_attention",
     "dot_product_attention",
     "join_sequence",
     "merge_attention",

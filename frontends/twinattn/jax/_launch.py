@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from twinattn import _native
-from twinattn._ops.op import Arrays, Axes, Op, Results, Shape, contiguous_strides
+from twinattn._ops.op import Arrays, Axes, Op, Results, Shape, View, address_of, contiguous_strides
 
 _GPU = _native.PLATFORMS[_native.GPU_PLATFORM]
 _TARGET = "twinattn"
@@ -97,6 +97,15 @@ def _views(call: Call, avals: Any) -> dict[str, tuple[int, int, Shape, Shape]]:
     return views
 
 
+def _architecture(platform: str) -> str:
+    if platform == "cpu":
+        return platform
+    capability = str(jax.local_devices(backend=platform)[0].compute_capability)
+    return (
+        capability.split(":")[0] if platform == "rocm" else "sm_" + capability.replace(".", "").rstrip("af")
+    )
+
+
 def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
     op, avals = call.op, (*context.avals_in, *context.avals_out)
     name, views = op.native or op.name, _views(call, avals)
@@ -108,6 +117,11 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
     for part, (buffer, offset, shape, strides) in views.items():
         dtype = avals[buffer].dtype
         tensors[part] = (base + offset * dtype.itemsize, _native.DTYPES.index(str(dtype)), -1, shape, strides)
+    attributes = {}
+    if op.program:
+        described = {part: View(str(avals[view[0]].dtype), *view[2:]) for part, view in views.items()}
+        attributes["program"] = program = op.program(described, dict(call.numbers), _architecture(platform))
+        tensors["program"] = (address_of(program), _native.DTYPES.index("uint8"), -1, (len(program),), (1,))
     needed = _native.scratch_bytes(name, tensors, numbers, _native.PLATFORMS.index(platform), threads)
     scratch = jax.core.ShapedArray((needed,), np.dtype(np.uint8))
 
@@ -131,6 +145,7 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
         # An empty array would not be typed as an array of doubles.
         numbers=np.array([*numbers.values()] or [0], np.float64),
         threads=np.int64(threads),
+        **attributes,
     )[:-1]
 
 

@@ -8,6 +8,7 @@ _require_framework("torch", (2, 11))
 from twinattn.torch._attention import attention, attention_qkvpacked, attention_varlen
 from twinattn.torch._cache import append_to_cache, attention_with_cache
 from twinattn.torch._context_parallel import context_parallel_attention, join_sequence, split_sequence
+from twinattn.torch._custom import custom_attention
 from twinattn.torch._drop_in import scaled_dot_product_attention
 from twinattn.torch._layout import bshd_to_thd, thd_to_bshd
 from twinattn.torch._merge import merge_attention
@@ -22,6 +23,7 @@ __all__ = [
     "attention_with_cache",
     "bshd_to_thd",
     "context_parallel_attention",
+    "custom_attention",
     "join_sequence",
     "merge_attention",
     "scaled_dot_product_attention",

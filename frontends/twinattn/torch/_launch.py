@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from twinattn import _native
-from twinattn._ops.op import Numbers, Op, contiguous_strides
+from twinattn._ops.op import Numbers, Op, View, address_of, contiguous_strides
 
 Tensors = dict[str, Tensor]
 
@@ -24,6 +24,13 @@ def remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
         table.clear()
     table[key] = value
     return value
+
+
+def _architecture(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    about = torch.cuda.get_device_properties(device)
+    return about.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{about.major}{about.minor}"
 
 
 class Launch:
@@ -59,6 +66,14 @@ class Launch:
             for part, offset, *view in op.native_views(name, shape, strides, tensors, numbers):
                 self.views.append((part, source, offset * dtype.itemsize, _CODES[dtype], device, *view))
 
+        self.fixed_views = {}
+        if op.program:
+            views = {view[0]: View(_native.DTYPES[view[3]], tuple(view[5]), view[6]) for view in self.views}
+            self.program = op.program(views, numbers, _architecture(self.device))
+            # It stays in host memory, whatever the device.
+            where = address_of(self.program), _CODES[torch.uint8], self.index
+            self.fixed_views["program"] = (*where, (len(self.program),), (1,))
+
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns the results."""
         results = []
@@ -67,7 +82,7 @@ class Launch:
                 results.append(torch.empty(shape, dtype=dtype, device=self.device))
             else:
                 results.append(torch.empty_like(tensors[twin]))
-        sources, views, numbers, index = tensors + results, {}, self.numbers, self.index
+        sources, views, numbers, index = tensors + results, {**self.fixed_views}, self.numbers, self.index
         for name, source, offset, code, device, shape, strides in self.views:
             views[name] = (sources[source].data_ptr() + offset, code, device, shape, strides)
         if self.may_vary and torch.are_deterministic_algorithms_enabled():

@@ -16,7 +16,7 @@ from twinattn.torch._sharding import add_sharding_rule, register_sharding_rules
 
 LIBRARY = torch.library.Library("twinattn", "FRAGMENT")
 
-_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float"}
+_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 
 
 def _needs_no_derivative(arguments: Sequence[Any]) -> bool:
@@ -56,7 +56,7 @@ class Operator:
         self.op = op
         self.launches: dict[tuple[Any, ...], Launch] = {}
         self.parameters: dict[Any, list[str]] = {}
-        self.backward = Operator(op.backward) if op.backward else None
+        self.backward = type(self)(op.backward) if op.backward else None
         self.mutating: Any = self._define_mutating() if op.fills_arguments or op.updates else None
         self.functional: Any = None if op.updates else self._define_functional()
 

@@ -1,0 +1,52 @@
+"""Attention with the user's own score and mask."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from twinattn._custom.values import Tape
+from twinattn._ops.attention_checks import returned, wanted_results
+from twinattn._ops.custom import FORWARD, prepare_custom
+from twinattn.jax._checks import JaxChecker
+from twinattn.jax._operator import Operator
+
+_FORWARD = Operator(FORWARD)
+
+
+def custom_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    score_fn: Callable[..., Any] | None = None,
+    mask_fn: Callable[..., Any] | None = None,
+    arrays: Sequence[Array] = (),
+    scale: float | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+    deterministic: bool = False,
+) -> Any:
+    """Returns attention under your own score and mask, or `(out, lse)` with `return_lse`.
+
+    `score_fn(score, b, h, i, j, *arrays)` changes the scaled score of query i and key j, and
+    `mask_fn(b, h, i, j, *arrays)` keeps the pair if true. Both are plain Python over operators, elements of
+    `arrays` and `twinattn.expr`. The other arguments are those of `attention`. See docs/custom.md.
+    """
+    check = JaxChecker("custom_attention")
+    named, numbers = prepare_custom(
+        check,
+        Tape(),
+        lambda count: jnp.arange(count, dtype=jnp.int32),
+        q,
+        k,
+        v,
+        score_fn=score_fn,
+        mask_fn=mask_fn,
+        arrays=arrays,
+        scale=scale,
+        layout=layout,
+        deterministic=deterministic,
+    )
+    return returned(_FORWARD(named, numbers, wanted_results(check, return_lse)))

@@ -1,0 +1,102 @@
+#include "kernels/custom/plan.h"
+
+#include <map>
+#include <mutex>
+
+#include "kernels/core/views.h"
+#include "kernels/custom/modules.h"
+#include "kernels/custom/reader.h"
+#include "kernels/gpu/runtime.h"
+
+namespace twinattn::custom {
+namespace {
+
+enum class Step { zero, launch, count };
+enum class Source { value, tensor, scratch, map, count };
+
+constexpr int kMaxParameters = 320, kMaxMaps = 8;
+
+// Loading code is no part of a stream's work, but by default a capture on any thread may forbid it.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange(); }
+  ~RelaxedCapture() { exchange(); }
+
+ private:
+  void exchange() { (void)TWINATTN_API(ThreadExchangeStreamCaptureMode)(&mode_); }
+  TWINATTN_API(StreamCaptureMode) mode_ = TWINATTN_API(StreamCaptureModeRelaxed);
+};
+
+// Code stays loaded for good, since a captured graph may point to it.
+Function read_function(Reader& reader, int shared_bytes, int device) {
+  const std::string_view digest = reader.text(), name = reader.text(), binary = reader.text();
+  static std::mutex loading;
+  static std::map<std::string, Function, std::less<>> loaded[gpu::kMaxDevices];
+  const std::lock_guard<std::mutex> lock(loading);
+  if (const auto found = loaded[device].find(digest); found != loaded[device].end()) return found->second;
+  const RelaxedCapture relaxed;
+  const Function function = load_function(std::string(binary), std::string(name), shared_bytes);
+  loaded[device].emplace(digest, function);
+  return function;
+}
+
+MapShape read_map_shape(Reader& reader) {
+  MapShape shape;
+  shape.element_bytes = uint32_t(reader.word());
+  shape.swizzle = uint32_t(reader.word());
+  for (uint64_t& size : shape.sizes) size = reader.word();
+  for (uint64_t& stride : shape.strides) stride = reader.word();
+  for (uint32_t& size : shape.box) size = uint32_t(reader.word());
+  return shape;
+}
+
+void launch(Reader& reader, const Arguments& arguments, char* scratch, const Context& context) {
+  const int64_t blocks = reader.below(INT32_MAX), threads = reader.word(), shared_bytes = reader.word();
+  const Function function = read_function(reader, int(shared_bytes), context.device);
+
+  // A narrower parameter is read from the first bytes of its word.
+  int64_t words[kMaxParameters];
+  void* parameters[kMaxParameters];
+  alignas(128) char maps[kMaxMaps][128];
+  const int64_t count = reader.below(kMaxParameters);
+  for (int index = 0, map_count = 0; index < count; ++index) {
+    parameters[index] = &words[index];
+    const Source source = Source(reader.below(int(Source::count)));
+    if (source == Source::value) {
+      words[index] = reader.word();
+    } else if (source == Source::scratch) {
+      words[index] = reinterpret_cast<intptr_t>(scratch + reader.word());
+    } else if (source == Source::tensor) {
+      words[index] = reinterpret_cast<intptr_t>(present_data(arguments.input(reader.text())));
+    } else {
+      require(map_count < kMaxMaps, "a kernel takes at most ", kMaxMaps, " tensor maps");
+      void* data = present_data(arguments.input(reader.text()));
+      encode_map(parameters[index] = maps[map_count++], data, read_map_shape(reader));
+    }
+  }
+  start(function, unsigned(blocks), unsigned(threads), unsigned(shared_bytes), gpu::stream_of(context),
+        parameters);
+}
+
+void zero(const Tensor& tensor, const Context& context) {
+  gpu::check(TWINATTN_API(MemsetAsync)(tensor.data, 0, tensor.size() * size_of(tensor.dtype),
+                                       gpu::stream_of(context)),
+             "clearing a gradient");
+}
+
+}  // namespace
+
+void run_plan(const Arguments& arguments, Context& context) {
+  Reader reader(arguments.input("program"));
+  char* scratch = context.scratch<char>(reader.below(INT64_MAX));
+  if (context.sizing) return;
+  while (!reader.done()) {
+    if (Step(reader.below(int(Step::count))) == Step::zero) {
+      zero(arguments.output(reader.text()), context);
+    } else {
+      launch(reader, arguments, scratch, context);
+    }
+  }
+}
+
+}  // namespace twinattn::custom
