@@ -101,7 +101,8 @@ class Unfused:
 
     def run(self, wanted: tuple[str, ...], rounding: Rounding | None) -> Arrays:
         """`wanted` is among "out", "lse", "weights" and "max_logits", which has one for each head."""
-        cast, results = self.framework.cast, {}
+        cast = self.framework.cast
+        results: Arrays = {}
         # Rounded operands stay in the accumulator type, as casting them back would round them again.
         operand_type = self.real if rounding else self.dtype
         rounded = rounding or (lambda name, array: array)

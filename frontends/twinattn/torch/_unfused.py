@@ -36,8 +36,8 @@ class _HalfProduct(torch.autograd.Function):
 
 def _float32_is_exact(on_gpu: bool) -> bool:
     """Not once `torch.set_float32_matmul_precision` allows TF32 or bfloat16."""
-    settings = torch.backends.cuda.matmul if on_gpu else torch.backends.mkldnn.matmul
-    return settings.fp32_precision in ("none", "ieee")
+    backend: Any = torch.backends.cuda if on_gpu else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")
 
 
 # Dynamo cannot trace those settings. `torch.compiler.assume_constant_result` does this, but imports Dynamo.
