@@ -46,6 +46,33 @@ def test_compiles_with_inductor(fused, layout):
     check_compiles_once(compiled(fused, layout), layout, BFLOAT16)
 
 
+@pytest.mark.slow
+def test_the_other_options_compile_whole_with_dynamic_shapes():
+    module = new_module(
+        True, attention_dropout=0.1, softmax_type="learnable", attn_mask_type="padding_causal"
+    )
+
+    def attend(x, hidden, dense, spread):
+        options = {"core_attention_bias_type": "alibi", "window_size": (3, 0)}
+        boundaries = {"cu_seqlens_q": dense, "cu_seqlens_kv": dense}
+        boundaries |= {"cu_seqlens_q_padded": spread, "cu_seqlens_kv_padded": spread}
+        packed = module(x[0], x[1], x[2], qkv_format="thd", **boundaries, **options)
+        return packed + module(x, x, x, hidden, qkv_format="bshd", **options)
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    counters.clear()
+    function = torch.compile(attend, backend="eager", fullgraph=True, dynamic=True)
+    for tokens in (9, 20):
+        x, hidden = torch.randn(5, tokens, 2, 16), torch.rand(5, 1, 1, tokens) < 0.3
+        results = []
+        for run in (function, attend):
+            torch.manual_seed(0)
+            results.append(run(x, hidden, torch.tensor([0, 2, 5, 7]), torch.tensor([0, 3, 7, tokens])))
+        assert torch.equal(*results)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 @contextlib.contextmanager
 def only_one_replay():
     """Inside, one CUDA graph is replayed, no op of ours is launched by Python, and the host does not wait."""
