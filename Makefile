@@ -68,6 +68,10 @@ wheel: $(dev_environment) ## build the sdist and the stable-ABI CUDA wheel into 
 	  CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) "$$found" -m pip wheel -v --no-deps --wheel-dir build/untagged .
 	auditwheel repair --exclude 'libamdhip64*' --wheel-dir dist build/untagged/*.whl
 
+bazel-test: $(dev_environment) ## run the Bazel targets, then the example workspace
+	bazel/run.sh test --repo_env=TWINATTN_PYTHON="$(python)" //... $(ARGS)
+	cd examples/bazel_workspace && ../../bazel/run.sh test --repo_env=TWINATTN_PYTHON="$(python)" //...
+
 clean: ## remove what was built, and keep .venv
 	rm -rf build dist frontends/twinattn/_native.*.so
 

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -32,12 +33,16 @@ class Choice(NamedTuple):
     architectures: list[str]
 
 
-def _version(program: Path, pattern: str) -> tuple[int, ...]:
+def _output(*command: str | Path) -> str:
     try:
-        text = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
     except OSError:
-        return ()
-    found = re.search(pattern + r"(\d+)\.(\d+)", text)
+        return ""
+    return done.stdout or done.stderr
+
+
+def _version(program: Path, prefix: str) -> tuple[int, ...]:
+    found = re.search(prefix + r"(\d+)\.(\d+)", _output(program, "--version"))
     return tuple(map(int, found.groups())) if found else ()
 
 
@@ -157,9 +162,15 @@ def compiler_wheels() -> list[str]:
     return [line for line in lines if not line.startswith("#")]
 
 
+def _cuda_libraries(nvcc: Path) -> Path:
+    # The nvcc on the PATH may be a wrapper, so ask it where it lives.
+    here = re.search(r"_HERE_=(.*)", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
+    home = (Path(here[1]) if here else nvcc.parent).parent
+    return home / ("lib64" if (home / "lib64").is_dir() else "lib")
+
+
 def _describe_cuda(architectures: list[str]) -> dict[str, Any]:
-    toolkit = toolkit_nvcc()
-    nvcc = toolkit or wheel_nvcc()
+    nvcc = toolkit_nvcc() or wheel_nvcc()
     if not nvcc:
         raise ToolchainError(
             "The CUDA kernels need nvcc {}.{} or later: set CUDA_HOME to a toolkit, ".format(*OLDEST_NVCC)
@@ -167,17 +178,32 @@ def _describe_cuda(architectures: list[str]) -> dict[str, Any]:
         )
     virtual = [name.replace("sm_", "compute_") for name in architectures]
     targets = [*zip(virtual, architectures, strict=True), (virtual[-1], virtual[-1])]
+    libraries = _cuda_libraries(nvcc)
     return {
         "compiler": str(nvcc),
         "architecture_flags": [f"-gencode=arch={arch},code={code}" for arch, code in targets],
-        # The wheels keep their libraries where nvcc does not look.
-        "library_folder": "" if toolkit else str(nvcc.parents[1] / "lib"),
+        "library_folder": str(libraries),
+        "link_flags": [f"-L{libraries}", "-lcudart_static", "-lrt", "-ldl"],
+    }
+
+
+def _describe_rocm(architectures: list[str]) -> dict[str, Any]:
+    hipconfig = next(filter(Path.exists, _installed("hipconfig", "ROCM_PATH", "/opt/rocm")), None)
+    if not hipconfig:
+        raise ToolchainError("The ROCm kernels need HIP: install ROCm, or set ROCM_PATH to where it is.")
+    libraries = Path(_output(hipconfig, "--rocmpath").strip(), "lib")
+    return {
+        "compiler": os.environ.get("HIPCXX") or f"{_output(hipconfig, '--hipclangpath').strip()}/clang++",
+        "architecture_flags": [f"--offload-arch={name}" for name in architectures]
+        + shlex.split(os.environ.get("HIPFLAGS", "")),
+        "link_flags": [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lamdhip64"],
     }
 
 
 def describe(setting: str) -> dict[str, Any]:
     choice = choose(setting)
-    return choice._asdict() | (_describe_cuda(choice.architectures) if choice.platform == "cuda" else {})
+    details = {"cuda": _describe_cuda, "rocm": _describe_rocm}.get(choice.platform)
+    return choice._asdict() | (details(choice.architectures) if details else {})
 
 
 if __name__ == "__main__":

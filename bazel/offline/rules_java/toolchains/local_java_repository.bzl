@@ -1,0 +1,4 @@
+"""Stands in for rules_java."""
+
+def local_java_repository(**_attributes):
+    pass
