@@ -87,7 +87,7 @@ def _driver_cuda() -> tuple[int, int] | None:
     return (version // 1000, version % 1000 // 10) if version else None
 
 
-def _nvidia_gpus() -> list[str]:
+def _nvidia_capabilities() -> list[int]:
     driver = _nvidia_driver()
     if not driver or driver.cuInit(0):
         return []
@@ -96,7 +96,7 @@ def _nvidia_gpus() -> list[str]:
         device = _ask(driver.cuDeviceGet, index)
         major, minor = (_ask(driver.cuDeviceGetAttribute, code, device) for code in _COMPUTE_CAPABILITY)
         found.add(10 * major + minor)
-    return [f"sm_{number}" for number in sorted(found) if number >= OLDEST_SM]
+    return sorted(found)
 
 
 def _amd_gpus() -> list[str]:
@@ -112,17 +112,22 @@ def _amd_gpus() -> list[str]:
 
 
 def _detect(only_present: bool) -> Choice:
-    if nvidia := _nvidia_gpus():
+    capabilities = _nvidia_capabilities()
+    if nvidia := [f"sm_{number}" for number in capabilities if number >= OLDEST_SM]:
         return Choice("cuda", nvidia if only_present else [])
     if (amd := _amd_gpus()) and _has_hip():
         return Choice("rocm", amd if only_present else [])
-    if not only_present and (toolkit_nvcc() or _driver_cuda()):
+    if only_present:
+        return Choice("none", [])
+    # A driver that shows no GPU may be a cluster's login node.
+    if toolkit_nvcc() or (_driver_cuda() and not capabilities):
         return Choice("cuda", [])
-    return Choice("rocm" if not only_present and _has_hip() else "none", [])
+    return Choice("rocm" if _has_hip() else "none", [])
 
 
 def _parse(setting: str) -> Choice:
     platform, colon, listed = setting.partition(":")
+    listed = listed.replace("sm_90a", "sm_90")
     names = sorted(set(listed.split(",")), key=lambda name: (len(name), name)) if colon else []
     if platform not in _ARCHITECTURE or not all(re.fullmatch(_ARCHITECTURE[platform], n) for n in names):
         raise ToolchainError(

@@ -13,8 +13,8 @@ namespace twinattn::testing {
 
 bool register_test(const char* name, void (*body)());
 
-#define TEST(name)                                                                       \
-  void name();                                                                           \
+#define TEST(name)                                                                \
+  void name();                                                                    \
   const bool name##_registered = ::twinattn::testing::register_test(#name, name); \
   void name()
 
