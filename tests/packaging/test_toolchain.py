@@ -1,4 +1,4 @@
-"""What each value of TWINATTN_BACKENDS builds, on machines made of a stand-in driver and stand-in compilers."""
+"""What each TWINATTN_BACKENDS builds, on machines made of a stand-in driver and stand-in compilers."""
 
 import json
 import os
