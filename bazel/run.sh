@@ -18,4 +18,5 @@ if [[ ! -x $prefix/bin/bazel ]]; then
     exit 1
   fi
 fi
-JAVA_HOME=$prefix/lib/jvm exec "$prefix/bin/bazel" "$@"
+# conda-forge's bin/bazel is a wrapper that splits arguments at spaces.
+JAVA_HOME=$prefix/lib/jvm exec "$prefix/bin/bazel-real" "$@"
