@@ -26,7 +26,9 @@ KINDS = {
     "explicit": (AxisType.Explicit,) * 2,
     "mixed": (AxisType.Explicit, AxisType.Auto),
 }
-both_kinds = pytest.mark.parametrize("kind", ["auto", "explicit"])
+every_kind = pytest.mark.parametrize(
+    "kind", ["auto", "explicit", pytest.param("mixed", marks=pytest.mark.slow)]
+)
 
 
 def mesh_of(kind, shape=(2, 2)):
@@ -44,7 +46,7 @@ def run_sharded(function, inputs, mesh, specs, enter=True):
     return compiled(*sharded), set(re.findall(pattern, compiled.as_text()))
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit", pytest.param("mixed", marks=pytest.mark.slow)])
+@every_kind
 @pytest.mark.parametrize("name", CALLS)
 def test_batch_and_heads_need_no_gather(name, kind):
     function, inputs = CALLS[name]()
@@ -56,7 +58,7 @@ def test_batch_and_heads_need_no_gather(name, kind):
     assert_close(found, jax.jit(run)(*inputs))
 
 
-@both_kinds
+@every_kind
 def test_no_mesh_context_is_needed(kind):
     function, inputs = CALLS["dropout"]()
     found, collectives = run_sharded(with_gradients(function), inputs, mesh_of(kind), [ROWS] * 3, enter=False)
@@ -66,7 +68,7 @@ def test_no_mesh_context_is_needed(kind):
     assert_close(eager, found[:1])
 
 
-@both_kinds
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_arguments_need_not_be_on_the_mesh(kind):
     function, inputs = CALLS["dropout"]()
     shard = jax.sharding.reshard if kind == "explicit" else jax.lax.with_sharding_constraint
@@ -78,7 +80,7 @@ def test_arguments_need_not_be_on_the_mesh(kind):
     assert_close(found, whole)
 
 
-@both_kinds
+@every_kind
 @pytest.mark.parametrize(
     "spec", [P("data", None, None, "model"), P(None, "data", None, "model")], ids=["mapped", "batch"]
 )
@@ -91,7 +93,7 @@ def test_composes_with_vmap_and_checkpoint(kind, spec):
     assert_close(found, jax.jit(run)(*inputs))
 
 
-@both_kinds
+@every_kind
 @pytest.mark.parametrize(("kv_heads", "shape"), [(1, (2, 2)), (2, (1, 4))])
 def test_devices_share_a_kv_head_and_sum_its_gradient(kind, kv_heads, shape):
     function, _ = CALLS["dropout"]()
@@ -116,7 +118,7 @@ UNSERVABLE = {
 }
 
 
-@both_kinds
+@every_kind
 @pytest.mark.parametrize("name", UNSERVABLE)
 def test_other_shardings_gather_correctly(kind, name):
     (function, inputs), (shape, specs) = CALLS["dropout"](), UNSERVABLE[name]
@@ -126,7 +128,7 @@ def test_other_shardings_gather_correctly(kind, name):
 
 
 @pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["whole", "partial"])
-@both_kinds
+@every_kind
 def test_shard_map(kind, manual):
     def attend(q, k, v, bias, sinks):
         return jax.checkpoint(
@@ -168,7 +170,7 @@ def test_vmap_inside_shard_map(name):
     assert_close(found, jax.jit(with_gradients(attend))(*inputs))
 
 
-@both_kinds
+@every_kind
 @pytest.mark.parametrize("paged", [False, True])
 def test_a_decode_step_needs_no_collective(kind, paged):
     table = np.arange(B, dtype=np.int32)[::-1, None] if paged else None

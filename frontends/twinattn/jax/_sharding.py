@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from twinattn._ops.op import Shape
 from twinattn._ops.sharding import MeshAxes, Split, splittable
@@ -101,7 +101,12 @@ def _partition(
     def shardings(names: Sequence[str]) -> list[NamedSharding]:
         return [NamedSharding(mesh, _spec(split, name)) for name in names]
 
-    return mesh, partial(_run_shard, call, split), shardings(call.wanted), tuple(shardings(call.inputs))
+    def run(*shards: jax.Array) -> list[jax.Array]:
+        # XLA calls this while compiling, under whatever mesh the user has set.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return _run_shard(call, split, *shards)
+
+    return mesh, run, shardings(call.wanted), tuple(shardings(call.inputs))
 
 
 def _run_automatic(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -120,14 +125,14 @@ def _run_manual(call: Call, split: Split, mesh: Any, *operands: jax.Array) -> li
     """Maps the axes that an enclosing `shard_map` left, where `custom_partitioning` does not work."""
     specs = tuple(_spec(split, name) for name in call.inputs)
     if mesh.explicit_axes:
-        operands = jax.sharding.reshard(operands, specs)
+        operands = jax.sharding.reshard(operands, tuple(NamedSharding(mesh, spec) for spec in specs))
 
     def run(*shards: jax.Array) -> list[jax.Array]:
         return _run_shard(call, split, *vary_alike(shards))
 
     results = [_spec(split, name) for name in call.wanted]
     left = {*mesh.explicit_axes, *mesh.auto_axes}
-    return jax.shard_map(run, in_specs=specs, out_specs=results, axis_names=left)(*operands)
+    return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=results, axis_names=left)(*operands)
 
 
 def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
