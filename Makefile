@@ -8,6 +8,10 @@
 
 TWINATTN_BACKENDS ?= native
 JOBS ?= $(shell nproc)
+# pip would call the same compiler g++, and ccache would then miss.
+ifeq ($(origin CXX),default)
+  export CXX = c++
+endif
 
 ifdef PYTHON
   python := $(shell "$(PYTHON)" -c 'import sys; print(sys.executable)')

@@ -18,5 +18,5 @@ if [[ ! -x $prefix/bin/bazel ]]; then
     exit 1
   fi
 fi
-# conda-forge's bin/bazel is a wrapper that splits arguments at spaces.
-JAVA_HOME=$prefix/lib/jvm exec "$prefix/bin/bazel-real" "$@"
+# As bin/bazel does, but that wrapper splits arguments at spaces. Its tools find their libraries from this root.
+JAVA_HOME=$prefix/lib/jvm exec "$prefix/bin/bazel-real" --output_user_root="$prefix/share/bazel" "$@"

@@ -10,8 +10,9 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 unset PYTHONPATH
-# A build folder inside the source lets ccache match, and pip's cache builds each source once.
-export TWINATTN_BACKENDS=cpu SKBUILD_BUILD_DIR=build/wheel PIP_CACHE_DIR=$scratch/cache
+# make's compiler name and a build folder inside the source let ccache match.
+# pip's cache then builds each source once.
+export TWINATTN_BACKENDS=cpu CXX=${CXX:-c++} SKBUILD_BUILD_DIR=build/wheel PIP_CACHE_DIR=$scratch/cache
 grep -v '^#' "$root/requirements/base.txt" >pins.txt
 
 # try ENVIRONMENT FRAMEWORK SOURCE [GPU_KERNELS]
