@@ -1,4 +1,4 @@
-"""Attention variants for `custom_attention`, in either framework. `python -m examples.variants` draws them."""
+"""Variants for `custom_attention`, in either framework. `python -m examples.variants` draws them."""
 
 import math
 from collections.abc import Callable

@@ -54,6 +54,11 @@ void launch(Reader& reader, const Arguments& arguments, char* scratch, const Con
   const int64_t blocks = reader.below(INT32_MAX), threads = reader.word(), shared_bytes = reader.word();
   const Function function = read_function(reader, int(shared_bytes), context.device);
 
+  auto read_word = [&](Source source) -> int64_t {
+    if (source == Source::value) return reader.word();
+    if (source == Source::scratch) return reinterpret_cast<intptr_t>(scratch + reader.word());
+    return reinterpret_cast<intptr_t>(present_data(arguments.input(reader.text())));
+  };
   // A narrower parameter is read from the first bytes of its word.
   int64_t words[kMaxParameters];
   void* parameters[kMaxParameters];
@@ -62,16 +67,12 @@ void launch(Reader& reader, const Arguments& arguments, char* scratch, const Con
   for (int index = 0, map_count = 0; index < count; ++index) {
     parameters[index] = &words[index];
     const Source source = Source(reader.below(int(Source::count)));
-    if (source == Source::value) {
-      words[index] = reader.word();
-    } else if (source == Source::scratch) {
-      words[index] = reinterpret_cast<intptr_t>(scratch + reader.word());
-    } else if (source == Source::tensor) {
-      words[index] = reinterpret_cast<intptr_t>(present_data(arguments.input(reader.text())));
-    } else {
+    if (source == Source::map) {
       require(map_count < kMaxMaps, "a kernel takes at most ", kMaxMaps, " tensor maps");
-      void* data = present_data(arguments.input(reader.text()));
+      void* data = reinterpret_cast<void*>(read_word(Source(reader.below(int(Source::map)))));
       encode_map(parameters[index] = maps[map_count++], data, read_map_shape(reader));
+    } else {
+      words[index] = read_word(source);
     }
   }
   start(function, unsigned(blocks), unsigned(threads), unsigned(shared_bytes), gpu::stream_of(context),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from twinattn._custom.source import functions_of
 from twinattn._custom.tilings import Constants, Tiling, features, tiling_of
 from twinattn._custom.variant import Variant
-from twinattn._ops.op import View
+from twinattn._ops.op import View, contiguous_strides
 
 TRITON_TYPES = {"bool": "u8", "int32": "i32", "int64": "i64", "float16": "fp16", "bfloat16": "bf16"}
 TRITON_TYPES["float32"] = "fp32"
@@ -33,7 +33,7 @@ class Map(NamedTuple):
     """A tensor as (B, H, S, D), for the copy engine."""
 
     type: str
-    target: str
+    target: str | int
     view: View
     rows: int
     width: int
@@ -78,6 +78,7 @@ class Call:
         self.scale = 1 / math.sqrt(max(head_size, 1)) if scale is None else scale
         self.aligned = all(size * element_bytes(self.dtype) % 16 == 0 for size in (head_size, value_size))
         self.scratch_bytes = 0
+        self.terms_shape = (self.batch, self.heads, 3, -(-self.queries // _PADDED_QUERIES) * _PADDED_QUERIES)
         self.terms: tuple[Any, ...] = ()
 
     def kernels(self) -> dict[str, Tiling]:
@@ -90,8 +91,7 @@ class Call:
         """Also sets `scratch_bytes`."""
         self.scratch_bytes = 0
         if "dout" in self.views:
-            padded = -(-self.queries // _PADDED_QUERIES) * _PADDED_QUERIES
-            self.terms = self._scratch("fp32", (self.batch, self.heads, 3, padded), 16)
+            self.terms = self._scratch("fp32", self.terms_shape, 16)
         launches = [launch for name, tiling in tilings.items() for launch in self._pass(name, tiling)]
         return [launch for launch in launches if launch.programs]
 
@@ -179,6 +179,9 @@ class Call:
         else:
             own, other, taken = "k v dk dv", "q dout", "mask slopes"
             arguments["terms"] = self.terms
+            if constants.mapped:
+                view = View("float32", self.terms_shape, contiguous_strides(self.terms_shape))
+                arguments["terms"] = Map("fp32", self.terms[0].target, view, 1, tiling.other)
         for names, rows in ((own, tiling.own), (other, tiling.other)):
             arguments |= {name: self._rows(name, rows, constants) for name in names.split()}
         programs = self.batch * (self.heads if owns_queries else self.kv_heads) * tiles

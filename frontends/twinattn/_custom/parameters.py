@@ -39,6 +39,10 @@ def parameter_count(arguments: Iterable[Any]) -> int:
     return _TRAILING + sum(_PER_MAP if isinstance(each, Map) else each is not None for each in arguments)
 
 
+def _address(target: str | int) -> bytes:
+    return words(_TENSOR) + text(target) if isinstance(target, str) else words(_SCRATCH, target)
+
+
 def _map(argument: Map, swizzle: int, *box: int) -> bytes:
     size = element_bytes(argument.view.dtype)
     # An axis cannot be empty, and must have a valid stride even if it has one index.
@@ -49,7 +53,7 @@ def _map(argument: Map, swizzle: int, *box: int) -> bytes:
     ]
     described = words(size, swizzle, *shape[::-1], *(size * stride for stride in strides[::-1]), *box[::-1])
     numbers = [words(_VALUE, value) for value in (*shape, *strides, 1)]
-    return b"".join([words(_MAP), text(argument.target), described, *numbers])
+    return b"".join([words(_MAP), _address(argument.target), described, *numbers])
 
 
 def encode_parameters(arguments: tuple[Any, ...], maps: list[list[int]]) -> bytes:
@@ -60,10 +64,7 @@ def encode_parameters(arguments: tuple[Any, ...], maps: list[list[int]]) -> byte
         if isinstance(leaf, Map):
             parts.append(_map(leaf, *next(chosen)))
         elif isinstance(leaf, Pointer):
-            target = leaf.target
-            parts.append(
-                words(_TENSOR) + text(target) if isinstance(target, str) else words(_SCRATCH, target)
-            )
+            parts.append(_address(leaf.target))
         elif leaf is not None:
             parts.append(struct.pack("=qf4x" if leaf.type == "fp32" else "=qq", _VALUE, leaf.value))
     return b"".join(parts) + words(_VALUE, 0) * _TRAILING

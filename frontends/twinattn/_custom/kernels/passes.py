@@ -37,8 +37,8 @@ def kept(
 
 @triton.jit
 def forward(
-    q: Value, k: Value, v: Value, out: Value, lse: Value, stats: Value, lists: Value, sizes: Value, scale: Value, ids: Value,
-    arrays: Value, MASK: tl.constexpr, CHANGE: tl.constexpr, C: tl.constexpr,
+    q: Value, k: Value, v: Value, out: Value, lse: Value, stats: Value, lists: Value, sizes: Value,
+    scale: Value, ids: Value, arrays: Value, MASK: tl.constexpr, CHANGE: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     queries, keys = sizes[2], sizes[3]
     batch, head, tile = owned_tile(sizes[0], sizes[1], queries, C)
@@ -83,8 +83,8 @@ def forward(
 
 @triton.jit
 def weights_and_slopes(
-    x: tl.tensor, peak: Value, log_total: Value, masked: Value, inside: Value, scale: Value, b: Value, h: Value, i: Value,
-    j: Value, arrays: Value, MASK: tl.constexpr, SLOPES: tl.constexpr, C: tl.constexpr,
+    x: tl.tensor, peak: Value, log_total: Value, masked: Value, inside: Value, scale: Value, b: Value,
+    h: Value, i: Value, j: Value, arrays: Value, MASK: tl.constexpr, SLOPES: tl.constexpr, C: tl.constexpr,
 ) -> Value:  # fmt: skip
     """From q.k. The slope is the score's derivative by the scaled product."""
     slope = tl.full((), 1.0, tl.float32)
@@ -104,9 +104,9 @@ def weights_and_slopes(
 
 @triton.jit
 def query_gradients(
-    q: Value, k: Value, v: Value, out: Value, dout: Value, dq: Value, stats: Value, dlse: Value, has_dlse: Value, terms: Value,
-    lists: Value, sizes: Value, scale: Value, ids: Value, arrays: Value, gradients: Value, MASK: tl.constexpr,
-    SLOPES: tl.constexpr, SCATTER: tl.constexpr, C: tl.constexpr,
+    q: Value, k: Value, v: Value, out: Value, dout: Value, dq: Value, stats: Value, dlse: Value,
+    has_dlse: Value, terms: Value, lists: Value, sizes: Value, scale: Value, ids: Value, arrays: Value,
+    gradients: Value, MASK: tl.constexpr, SLOPES: tl.constexpr, SCATTER: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also fills `terms` with each row's peak, log2(total) and delta, padded to whole tiles."""
     queries, keys = sizes[2], sizes[3]
@@ -145,9 +145,18 @@ def query_gradients(
 
 
 @triton.jit
+def read_term(terms: Value, b: Value, h: Value, term: Value, first: Value, C: tl.constexpr) -> tl.tensor:
+    if C.mapped:
+        values = terms.load([b, h, term, first]).reshape(C.other)
+    else:
+        values = tl.load(per_query(terms, b, h, term) + first + tl.arange(0, C.other))
+    return values[None, :]
+
+
+@triton.jit
 def key_gradients(
-    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, terms: Value, lists: Value, sizes: Value, scale: Value,
-    ids: Value, arrays: Value, MASK: tl.constexpr, SLOPES: tl.constexpr, C: tl.constexpr,
+    q: Value, k: Value, v: Value, dout: Value, dk: Value, dv: Value, terms: Value, lists: Value, sizes: Value,
+    scale: Value, ids: Value, arrays: Value, MASK: tl.constexpr, SLOPES: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its tiles are transposed: a row for each key."""
     queries, keys = sizes[2], sizes[3]
@@ -167,16 +176,15 @@ def key_gradients(
             first, masked = visit(entries, n // C.sharing, queries, MASK, C)
             q_tile = read(q, batch, head, first, queries, C.other, C.q_size, C)
             dout_tile = read(dout, batch, head, first, queries, C.other, C.v_size, C)
-            columns = first + tl.arange(0, C.other)
-            row_terms = terms[0] + (batch * terms[1] + head * terms[2]) + columns
-            peak, log_total = tl.load(row_terms)[None, :], tl.load(row_terms + terms[3])[None, :]
-            delta = tl.load(row_terms + 2 * terms[3])[None, :]
+            peak = read_term(terms, batch, head, 0, first, C)
+            log_total = read_term(terms, batch, head, 1, first, C)
             x = tl.dot(k_tile, q_tile.T, input_precision=C.precision)
-            h, i = seen(ids[1], head), columns[None, :]
+            h, i = seen(ids[1], head), first + tl.arange(0, C.other)[None, :]
             weights, slope = weights_and_slopes(
                 x, peak, log_total, masked, i < queries, scale, b, h, i, j, arrays, MASK, SLOPES, C
             )
             v_sums = tl.dot(weights.to(q_tile.dtype), dout_tile, v_sums, input_precision=C.precision)
+            delta = read_term(terms, batch, head, 2, first, C)
             dscore = weights * (tl.dot(v_tile, dout_tile.T, input_precision=C.precision) - delta)
             k_sums = tl.dot((dscore * slope).to(q_tile.dtype), q_tile, k_sums, input_precision=C.precision)
     write(dk, batch, kv_head, tile * C.own, keys, k_sums * scale, C.q_size, C)

@@ -1,8 +1,8 @@
 """Which tile a program owns, which tiles of the other axis it visits, and how a tile is read and written.
 
 `C` is a `tilings.Constants`. `sizes` is (B, Hq, Sq, Sk). `ids` holds the b and h that the user's functions
-see, or None for one that they ignore. `lists` has a row for each owned tile: a count, and then twice the index
-of each tile to visit, plus 1 if it needs masking.
+see, or None for one that they ignore. `lists` has a row for each owned tile: a count, and then twice the
+index of each tile to visit, plus 1 if it needs masking.
 """
 
 import triton

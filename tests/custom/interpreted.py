@@ -1,0 +1,45 @@
+"""The tests that test_kernels.py runs in a process of their own."""
+
+import numpy as np
+import pytest
+
+from tests.custom import cases, expressions
+from tests.custom.interpreter import interpreting
+from tests.support import frontends
+from tests.support.accuracy import assert_accurate
+
+TORCH = frontends.load("torch")
+
+
+@pytest.mark.parametrize("name", cases.VARIANTS)
+def test_variants_with_hoppers_tiles(name):
+    case = cases.make(name, np.float16, queries=140, keys=150, heads=2, kv_heads=1, head_size=24)
+    with interpreting("sm_90"):
+        assert_accurate(case.run(TORCH), case.expected())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("documents", np.float16), ("relative_buckets", np.float16), ("softcap", np.float32)]
+)
+def test_variants_with_amds_tiles(name, dtype):
+    case = cases.make(name, dtype, batch=1, queries=70, keys=90, head_size=19, value_size=40)
+    with interpreting("gfx942"):
+        assert_accurate(case.run(TORCH), case.expected())
+
+
+@pytest.mark.parametrize("name", ["documents", "neighbourhood", "dense_mask"])
+def test_hidden_tiles_are_skipped_and_visible_ones_are_not_masked(name):
+    case = cases.make(name, np.float16, batch=1, queries=384, keys=384, heads=1, kv_heads=1, head_size=16)
+    with interpreting("sm_90") as listings:
+        case.run(TORCH)
+    assert len(listings) == 3
+    for constants, rows in listings:
+        visible = case.dense["mask"][0, 0] if constants.owns_queries else case.dense["mask"][0, 0].T
+        tiles = visible.reshape(-1, constants.own, 384 // constants.other, constants.other).swapaxes(1, 2)
+        assert rows == [[2 * n + (not t.all()) for n, t in enumerate(row) if t.any()] for row in tiles]
+
+
+@pytest.mark.parametrize("name", expressions.SCORES)
+def test_expressions(name):
+    with interpreting("sm_90"):
+        expressions.check_score(name, TORCH, np.float32)

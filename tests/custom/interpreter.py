@@ -1,0 +1,71 @@
+"""Runs a GPU's launches in Triton's interpreter, on CPU tensors. Triton must start with TRITON_INTERPRET=1."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import torch
+from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from twinattn._custom.compiler import constants_of, kernel_of
+from twinattn._custom.launches import TRITON_TYPES, Map, Number, Pointer
+from twinattn._ops.checks import dtype_of
+from twinattn._ops.custom import gpu_call
+from twinattn._ops.op import View
+from twinattn.torch._custom import _CustomOperator
+
+_DTYPES = {code: getattr(torch, name) for name, code in TRITON_TYPES.items()} | {"u8": torch.uint8}
+
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_tensor_for_new_numpy(tensor, scope):
+    """Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _value(argument, tensors, scratch):
+    if isinstance(argument, Number):
+        return argument.value
+    if not isinstance(argument, Pointer | Map):
+        return argument and tuple(_value(part, tensors, scratch) for part in argument)
+    target = argument.target
+    memory = (tensors[target] if isinstance(target, str) else scratch[target:]).view(_DTYPES[argument.type])
+    if isinstance(argument, Pointer):
+        return memory
+    return TensorDescriptor(memory, *map(list, argument.view[1:]), [1, 1, argument.rows, argument.width])
+
+
+@contextlib.contextmanager
+def interpreting(architecture):
+    """Yields a list, which gains (constants, rows of tiles to visit) for each launch of list_tiles."""
+    listings = []
+
+    def run(operator, tensors, numbers, wanted):
+        results = operator.allocate(tensors, numbers, wanted)
+        tensors = {name: tensor.detach() for name, tensor in (tensors | results).items()}
+        views = {name: View(dtype_of(t), tuple(t.shape), t.stride()) for name, t in tensors.items()}
+        call = gpu_call(views, numbers, architecture)
+        launches = call.launches(call.kernels())
+        scratch = torch.full((call.scratch_bytes,), 0xFF, dtype=torch.uint8)
+        for name in wanted:
+            if name.startswith("darray"):
+                tensors[name].zero_()
+        for launch in launches:
+            # The interpreter has no inline assembly.
+            launch = launch._replace(constants=dataclasses.replace(launch.constants, nvidia=False))
+            arguments = {name: _value(value, tensors, scratch) for name, value in launch.arguments.items()}
+            kernel_of(launch)[(launch.programs,)](**arguments, **constants_of(launch))
+            if launch.kernel == "list_tiles":
+                words, *_, pitch = arguments["lists"]
+                rows = words[: launch.programs * pitch].view(-1, pitch).tolist()
+                listings.append((launch.constants, [row[1 : 1 + row[0]] for row in rows]))
+        return results
+
+    with (
+        mock.patch.object(_CustomOperator, "run", run),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_for_new_numpy),
+    ):
+        yield listings
