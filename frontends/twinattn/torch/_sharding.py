@@ -71,7 +71,9 @@ def _run_sharded(operator: "Operator", overload: Any, *dispatch: Any) -> list[to
                 for m in range(mesh.ndim)
             ]
             tensor = DTensor.from_local(tensor, mesh, held, run_check=False)
-        shard = _waited(tensor.redistribute(mesh, placements(name)).to_local())
+        if list(tensor.placements) != placements(name):
+            tensor = tensor.detach().redistribute(mesh, placements(name))
+        shard = _waited(tensor.to_local())
         for axis, index in split.picks(name, mesh.get_local_rank):
             shard = shard.narrow(axis, index, 1)
         return shard
