@@ -29,6 +29,7 @@ CONFIGS = {
     "gemma2": GROUPED | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gpt_oss": GROUPED | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
     "modernbert": COMMON | {"local_attention": 2 * WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+    "mpt": {"vocab_size": 50, "d_model": 32, "n_layers": 1, "n_heads": 4},
     "bloom": {"vocab_size": 50, "hidden_size": 32, "n_layer": 1, "n_head": 4},
 }
 DECODERS = ["llama", "gemma2", "gpt_oss"]
@@ -238,9 +239,10 @@ def test_an_option_that_cannot_be_honoured_raises(option):
         tiny("llama")(**padded("none"), **{option: torch.ones(4)})
 
 
-def test_a_model_with_its_own_attention_raises():
-    with pytest.raises(TypeError, match='cannot use attn_implementation="twinattn"'):
-        tiny("bloom")(**padded("none"))
+@pytest.mark.parametrize("name", ["bloom", "mpt"])
+def test_a_model_with_its_own_attention_raises(name):
+    with pytest.raises((TypeError, AttributeError), match='cannot use attn_implementation="twinattn"'):
+        tiny(name)(**padded("none"))
 
 
 @pytest.mark.slow

@@ -100,8 +100,7 @@ def check_memory(world):
     """Three ranks are the fewest that have every kind of step. Keeping a fourth's k and v would add 2."""
     three, peak = dist.new_group([0, 1, 2]), peak_slices(world)
     if world.rank() < 3:
-        print("PEAK", peak, other := peak_slices(three))
-        assert 4 < peak < other + 1
+        assert 4 < peak < peak_slices(three) + 1
 
 
 def check_transforms(world):

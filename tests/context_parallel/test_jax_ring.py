@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec  # noqa: E
 
 from tests.context_parallel.cases import CPU_CASES, EDGE_CASES, GPU_CASES  # noqa: E402
 from tests.support.dtypes import FLOAT64  # noqa: E402
-from tests.support.targets import served_by, why_unavailable  # noqa: E402
+from tests.support.targets import device_of, served_by, why_unavailable  # noqa: E402
 from twinattn.jax import context_parallel_attention, join_sequence, split_sequence  # noqa: E402
 
 TOKENS = PartitionSpec(None, "ring")
@@ -103,13 +103,16 @@ def test_a_longer_ring_is_the_same_program_with_more_trips():
     assert kernels_and_transfers(4) == kernels_and_transfers(64) > 0
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GPU_CASES, ids=str)
-def test_a_ring_mapped_onto_one_gpu(case):
-    if jax.default_backend() == "cpu":
+def test_a_ring_mapped_onto_one_device(case, backend):
+    """`vmap` names an axis too, which lets one GPU stand for four."""
+    if backend != "cpu" and jax.default_backend() == "cpu":
         pytest.skip("this installation of jax sees no GPU")
-    stacks = [jax.numpy.stack(split_sequence(x, 4, order=case.order)) for x in case.arrays().values()]
-    attend = jax.vmap(partial(context_parallel_attention, group="ring", **case.options), axis_name="ring")
-    with served_by("portable" if why_unavailable("hopper") else "hopper"):
-        results = [np.asarray(join_sequence(list(x), order=case.order)) for x in both_passes(attend)(*stacks)]
-    case.check(results)
+    if backend == "portable" and not why_unavailable("hopper"):
+        pytest.skip("the ring picks the hopper backend here")
+    attend = partial(context_parallel_attention, group="ring", **case.options)
+    with jax.default_device(jax.devices(device_of(backend))[0]), served_by(backend):
+        stacks = [np.stack(split_sequence(x, 4, order=case.order)) for x in case.arrays().values()]
+        results = jax.jit(jax.vmap(both_passes(attend), axis_name="ring"))(*stacks)
+        case.check([np.asarray(join_sequence(list(np.asarray(x)), order=case.order)) for x in results])

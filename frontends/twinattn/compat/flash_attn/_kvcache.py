@@ -102,7 +102,7 @@ def flash_attn_with_kvcache(
             arrays = prepare_append(check, k_cache, v_cache, k, v, lengths, table, None)
             if rotates:
                 _check_rotary(check, rotary_cos, rotary_sin, q.shape[-1], capacity)
-                angles: Any = (rotary_cos, rotary_sin, lengths)
+                angles: tuple[Any, Any, Tensor] = (rotary_cos, rotary_sin, lengths)
                 q = _rotate(q, *angles, causal or options["window"] is not None, rotary_interleaved)
                 arrays["k"] = _rotate(arrays["k"], *angles, True, rotary_interleaved)
             call(check, append_to_cache, **arrays)

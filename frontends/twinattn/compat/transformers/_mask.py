@@ -14,6 +14,11 @@ from twinattn._ops.attention_checks import Window
 # Up to here a step is decoding (or checking a draft), which the cache kernel splits along the keys.
 MOST_DECODED_TOKENS = 16
 
+_NOT_A_TENSOR = (
+    "twinattn: this model computes with the attention mask itself instead of passing it to Transformers' "
+    'attention interface, so it cannot use attn_implementation="twinattn"'
+)
+
 
 @dataclass(eq=False)
 class Visibility:
@@ -38,16 +43,16 @@ class Visibility:
         return self
 
     def _refuse(self, *arguments: Any) -> NoReturn:
-        raise TypeError(
-            "twinattn: this model computes with the attention mask itself instead of passing it to "
-            'Transformers\' attention interface, so it cannot use attn_implementation="twinattn"'
-        )
+        raise TypeError(_NOT_A_TENSOR)
 
-    __add__ = __radd__ = __getitem__ = __invert__ = size = _refuse
+    __add__ = __radd__ = __getitem__ = __invert__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NOT_A_TENSOR)
 
 
 def _any_pattern(call: dict[str, Any]) -> Visibility:
-    pairs = masking_utils.sdpa_mask(
+    pairs: Any = masking_utils.sdpa_mask(
         **{**call, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     )
     return Visibility(tuple(pairs.shape), mask=pairs)
@@ -145,6 +150,6 @@ def describe_mask(**call: Any) -> Visibility | Tensor:
         return masking_utils.eager_mask(**call)
     ends = _place_queries(seen, offset, device)
     if padding is not None:
-        padding = masking_utils.prepare_padding_mask(padding, keys, first_key)
-        _add_padding(seen, padding[:, first_key : first_key + keys].bool().expand(batch, -1), ends)
+        flags: Any = masking_utils.prepare_padding_mask(padding, keys, first_key)
+        _add_padding(seen, flags[:, first_key : first_key + keys].bool().expand(batch, -1), ends)
     return seen
