@@ -134,6 +134,7 @@ class PieceReader {
     for (int r = 0; r < 2; ++r) {
       const int real = lesser(row(r), piece_.rows - 1), i = piece_.query(p_, real);
       visible[r] = keys_of_query(p_, piece_.sequence, i);
+      visible[r].end = lesser(visible[r].end, piece_.keys.end);
       slope[r] = p_.alibi_slopes ? p_.alibi_slopes.at<float>(piece_.b, piece_.head(p_, real)) : 0;
       distance[r] = i + piece_.sequence.offset - first_key - sm90::lane_index() % 4 * 2;
     }

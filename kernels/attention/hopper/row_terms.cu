@@ -26,10 +26,13 @@ struct BlockTile {
     if (p.cu_seqlens_q) {
       b = 0;
       for (int step = 1 << (31 - __clz(p.batch)); step > 0; step /= 2) {
-        const int later = b + step;
-        if (later < p.batch &&
-            tiles.first_tile(p, later, int(clamp<int64_t>(p.cu_seqlens_q(later), 0, p.q_tokens))) <= tile)
-          b = later;
+        // Only valid sequences are sure to be in order.
+        for (int later = b + step; later < p.batch; ++later) {
+          const TokenRange range = packed_range(p.cu_seqlens_q, p.batch, p.q_tokens, later);
+          if (!range.valid) continue;
+          if (tiles.first_tile(p, later, range.start) <= tile) b = later;
+          break;
+        }
       }
     } else {
       b = tile / ceil_div(p.q_tokens, tiles.queries);

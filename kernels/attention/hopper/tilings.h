@@ -6,11 +6,11 @@
 namespace twinattn::attention::hopper {
 
 template <int kD, int kDv, int kGroups, int kKeyCount, int kStageCount, bool kHoldsQueries,
-          bool kRotates = true, bool kF = true>
+          bool kRotates = true, bool kF = true, int kP = 0>
 struct ForwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kWarpgroups = kGroups;  // of 64 queries each
-  static constexpr int kKeys = kKeyCount, kStages = kStageCount;
+  static constexpr int kPoly = kP, kKeys = kKeyCount, kStages = kStageCount;
   // Spares shared memory's bandwidth and frees q's buffer early, where registers allow.
   static constexpr bool kQueriesInRegisters = kHoldsQueries;
   static constexpr bool kTakesTurns = kRotates, kFences = kF;

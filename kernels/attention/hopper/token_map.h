@@ -13,38 +13,48 @@ struct Span {
 // Lets the copy engine move tiles of a tensor, reading zeros and writing nothing past a sequence's end.
 //
 // The engine checks only against sizes fixed on the host, and lengths live on the device. So a ragged map
-// starts one whole token axis before the tensor and has a fifth axis that also steps by one token. Row r of a
-// sequence is then (tokens - length + r) on the token axis, which is out of bounds just when r >= length,
-// and (start + length) on the fifth, which brings the address back to the right token.
+// slides each sequence to the end of the token axis: row r is (tokens - length + r), which is out of bounds
+// just when r >= length. Its head and batch axes become the low and high digits of an offset modulo 2^64,
+// which brings the address back to the right token. The map's base must be memory that exists, even for a
+// tile that is wholly out of bounds.
 struct TokenMap {
-  CUtensorMap map;
-  int tokens;
-  bool ragged, one_head, one_batch;
+  static constexpr int kDigitBits = 30, kDigitMask = (1 << kDigitBits) - 1;
 
-  TWINATTN_DEVICE sm90::Coordinates at(Span span, int row, int column) const {
-    return {column, ragged ? tokens - span.length + row : row, one_head ? 0 : span.head,
-            one_batch ? 0 : span.b, ragged ? span.start + span.length : 0};
+  CUtensorMap map;
+  int64_t batch_stride, token_stride, head_stride;  // in units of 16 bytes
+  int tokens;
+  bool ragged;
+
+  TWINATTN_DEVICE sm90::Coordinates at(Span span, int row) const {
+    if (!ragged) return {0, row, span.head, span.b};
+    const int slide = tokens - span.length;
+    const int64_t offset =
+        span.b * batch_stride + span.head * head_stride + (span.start - slide) * token_stride;
+    return {0, row + slide, int(offset) & kDigitMask, int(offset >> kDigitBits) & kDigitMask};
   }
   // The caller has told `done` to expect the tile's bytes.
   template <class Tile>
   TWINATTN_DEVICE void load(Tile& tile, Span span, int row, sm90::Barrier& done) const {
+    const sm90::Coordinates first = at(span, row);
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      sm90::tensor_load(tile.panel(panel), map, at(span, row, panel * Tile::kPanelWidth), done);
+      sm90::tensor_load(tile.panel(panel), map, first.moved(panel * Tile::kPanelWidth), done);
     }
   }
   template <class Tile>
   TWINATTN_DEVICE void prefetch(Span span, int row) const {
+    const sm90::Coordinates first = at(span, row);
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      sm90::tensor_prefetch(map, at(span, row, panel * Tile::kPanelWidth));
+      sm90::tensor_prefetch(map, first.moved(panel * Tile::kPanelWidth));
     }
   }
   template <class Tile>
   TWINATTN_DEVICE void store(const Tile& tile, Span span, int row) const {
+    const sm90::Coordinates first = at(span, row);
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      sm90::tensor_store(map, at(span, row, panel * Tile::kPanelWidth), tile.panel(panel));
+      sm90::tensor_store(map, first.moved(panel * Tile::kPanelWidth), tile.panel(panel));
     }
     sm90::bulk_commit();
   }

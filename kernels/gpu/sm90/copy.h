@@ -8,7 +8,9 @@
 namespace twinattn::sm90 {
 
 struct Coordinates {
-  int x[5];
+  int x[4];
+
+  TWINATTN_DEVICE Coordinates moved(int columns) const { return {x[0] + columns, x[1], x[2], x[3]}; }
 };
 
 TWINATTN_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
@@ -17,23 +19,22 @@ TWINATTN_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
 
 TWINATTN_DEVICE void tensor_load(uint32_t to, const CUtensorMap& map, Coordinates at, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
-      "l"(&map), "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(at.x[4]),
-      "r"(shared_address(&done))
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(shared_address(&done))
       : "memory");
 }
 
 TWINATTN_DEVICE void tensor_prefetch(const CUtensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(at.x[4])
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x[0]),
+               "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3])
                : "memory");
 }
 
 TWINATTN_DEVICE void tensor_store(const CUtensorMap& map, Coordinates at, uint32_t from) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
-      "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(at.x[4]), "r"(from)
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+      "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(from)
       : "memory");
 }
 
