@@ -114,6 +114,23 @@ def test_long_uneven_caches(target, features, options):
 
 
 @on(TORCH_KERNELS)
+def test_a_split_window_counts_each_key_once(target):
+    # Later tiles of query rows start their window off the grid on which the keys are split.
+    case = cases.make(target.shape(batch=1, queries=40, keys=1500, heads=4, kv_heads=1), target.dtype)
+    q, k, v = np.abs(case["q"]), -np.abs(case["k"]), case["v"]
+    options = {"q": q, "window": (700, 0), "kv_lengths": integers([1500])}
+    results = target.run_cached(options | {"k_cache": k, "v_cache": v})
+    assert_accurate(results, expect(options | {"k": k, "v": v}))
+
+
+@on(CPU_AND_16_BIT)
+@pytest.mark.parametrize("features", ["plain", "softcap"])
+def test_a_prefill_that_fills_the_gpu(target, features):
+    starts = [0, 0, 0, 70] if features == "plain" else None
+    check(target, features, [300, 0, 130, 250], queries=130, heads=16, kv_starts=starts)
+
+
+@on(TORCH_KERNELS)
 def test_one_long_cache(target):
     check(target, lengths=[20_000], kv_heads=1, head_size=128 if target.on_gpu else 16)
 

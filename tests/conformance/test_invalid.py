@@ -67,6 +67,14 @@ def test_bad_boundaries(target, check_refusal, argument, values, spoiled, sound)
     check_refusal("attention_varlen", case | {argument: integers(values)}, expected, argument, spoiled, sound)
 
 
+@on(CPU_AND_16_BIT)
+def test_a_negative_boundary_spares_a_long_sequence_before_it(target, check_refusal):
+    lengths = [400, 10, 10, 30]
+    case, expected = varlen_case(target.shape(), target.dtype, lengths, lengths, "causal")
+    bad = case | {"cu_seqlens_q": integers([0, 400, -5, 420, 450])}
+    check_refusal("attention_varlen", bad, expected, "cu_seqlens_q", slice(400, 420), slice(0, 400))
+
+
 @on(TARGETS)
 @pytest.mark.parametrize(
     ("argument", "index", "value"),
