@@ -72,6 +72,7 @@ def check_score(name, frontend, dtype):
         )
 
     results, gradients = frontend.vjp(attend, given | {"wide": wide}, (dout,), tuple(given))
-    for what, got, want in zip(("out", *given), (*results, *gradients.values()), (out, *wanted), strict=True):
+    found = (*results, *(gradients[name] for name in given))
+    for what, got, want in zip(("out", *given), found, (out, *wanted), strict=True):
         want = want.detach().numpy()
         assert np.abs(got - want).max() <= 100 * np.finfo(dtype).eps * np.abs(want).max(), what

@@ -1,4 +1,4 @@
-"""Runs a GPU's launches in Triton's interpreter, on CPU tensors. Triton must start with TRITON_INTERPRET=1."""
+"""Runs a GPU's launches in Triton's interpreter, on CPU tensors. It needs TRITON_INTERPRET=1."""
 
 import contextlib
 import dataclasses
@@ -55,11 +55,12 @@ def interpreting(architecture):
                 tensors[name].zero_()
         for launch in launches:
             # The interpreter has no inline assembly.
-            launch = launch._replace(constants=dataclasses.replace(launch.constants, nvidia=False))
+            constants = constants_of(launch) | {"C": dataclasses.replace(launch.constants, nvidia=False)}
             arguments = {name: _value(value, tensors, scratch) for name, value in launch.arguments.items()}
-            kernel_of(launch)[(launch.programs,)](**arguments, **constants_of(launch))
+            kernel_of(launch)[(launch.programs,)](**arguments, **constants)
             if launch.kernel == "list_tiles":
-                words, *_, pitch = arguments["lists"]
+                words, *strides = arguments["lists"]
+                pitch = min(filter(None, strides), default=len(words))
                 rows = words[: launch.programs * pitch].view(-1, pitch).tolist()
                 listings.append((launch.constants, [row[1 : 1 + row[0]] for row in rows]))
         return results

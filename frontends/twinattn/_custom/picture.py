@@ -8,7 +8,6 @@ from typing import Any
 
 from twinattn._custom.graph import Graph
 from twinattn._custom.tracing import array_kind, trace
-from twinattn._custom.values import Tape
 from twinattn._custom.variant import variant_of
 
 _TYPES = {"bool": "bool", "int32": "int32", "int64": "int64", "real": "float32"}
@@ -99,7 +98,7 @@ def draw_mask(
         raise TypeError("draw_mask: mask_fn must be a function, got None")
     arrays = [_on_host(array) for array in arrays]
     described = [(array_kind(str(array.dtype)), array.ndim) for array in arrays]
-    mask = variant_of(trace("draw_mask", None, mask_fn, described, Tape()).text).mask
+    mask = variant_of(trace("draw_mask", None, mask_fn, described).text).mask
 
     step, j = -(-max(queries, keys) // cells), np.arange(keys)
     rows = []

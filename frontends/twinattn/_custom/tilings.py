@@ -34,9 +34,11 @@ class Constants:
 
 
 # For 16-bit types, by padded head size: forward, query_gradients, key_gradients.
+# Where two small programs fit on a multiprocessor they beat one large one: each multiplies while the other
+# takes exponentials.
 _HOPPER = {
     64: (Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    128: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    128: (Tiling(64, 128, 4, 1), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
     256: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(64, 64, 8, 2)),
 }
 # These fit in 64 KB of shared memory on AMD, and in 99 KB on NVIDIA.

@@ -41,9 +41,10 @@ def trace(
     score_fn: Callable[..., Any] | None,
     mask_fn: Callable[..., Any] | None,
     arrays: Sequence[tuple[str, int]],
-    tape: Tape,
+    tape: Tape | None = None,
 ) -> Trace:
     """`arrays` holds each one's kind and rank. The text starts with the lines of the two results, or -1."""
+    tape = tape or Tape()
     score = tape.add("score", "real")
     b, h, i, j = [tape.add(name, "int32") for name in "bhij"]
     arguments: list[Any] = [b, h, i, j]

@@ -1,8 +1,4 @@
-"""The stand-ins that a user's function is called with. Their operators write to a tape.
-
-`torch.compile` runs this file symbolically, which guards it on the numbers that a function closes over. So it
-keeps to the plain Python that Dynamo can follow.
-"""
+"""The stand-ins that a user's function is called with. Their operators write to a tape."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +8,9 @@ from typing import Any, NoReturn
 # An operation on two kinds works in the later one. "real" is the accumulator's type.
 KINDS = ("bool", "int32", "int64", "real")
 _LARGEST_UNROLLED_POWER = 64
+# A framework's compiler may call a function with stand-ins of its own. Given the name and the arguments of a
+# function of twinattn.expr, its recorder returns a stand-in for the result, or None if it has no part in it.
+RECORDERS: list[Callable[[str, tuple[Any, ...], dict[str, Any]], Any]] = []
 
 
 class Tape:
@@ -99,14 +98,20 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return tape.add("where", choices[0].kind, condition, *choices)
 
 
+def _either_is_real(x: Any, y: Any) -> bool:
+    tape = tape_of(x, y)
+    assert tape is not None
+    return "real" in (_kind_of(tape.settle(x)), _kind_of(tape.settle(y)))
+
+
 def _floor_divide(x: Any, y: Any) -> "Expr":
-    if "real" in (_kind_of(x), _kind_of(y)):
+    if _either_is_real(x, y):
         return apply("floor", apply("divide", x, y, at_least="real"))
     return apply("floor_divide", x, y)
 
 
 def _remainder(x: Any, y: Any) -> "Expr":
-    if "real" in (_kind_of(x), _kind_of(y)):
+    if _either_is_real(x, y):
         return x - _floor_divide(x, y) * y
     return apply("remainder", x, y)
 

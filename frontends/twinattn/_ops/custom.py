@@ -6,8 +6,7 @@ from typing import Any
 from twinattn._custom.encoding import cpu_program
 from twinattn._custom.launches import Call
 from twinattn._custom.plan import gpu_program
-from twinattn._custom.tracing import array_kind, trace
-from twinattn._custom.values import Tape
+from twinattn._custom.tracing import array_kind
 from twinattn._custom.variant import Variant, variant_of
 from twinattn._ops import attention
 from twinattn._ops.attention import LAYOUTS
@@ -91,7 +90,7 @@ def _checked_array(check: Checker, name: str, value: Any, real: str) -> Array:
 
 def prepare_custom(
     check: Checker,
-    tape: Tape,
+    trace: Callable[[Any, Any, list[tuple[str, int]]], tuple[str, bool, bool]],
     positions: Callable[[int], Array],
     q: Any,
     k: Any,
@@ -104,7 +103,7 @@ def prepare_custom(
     **keywords: Any,
 ) -> tuple[Arrays, Numbers]:
     """`positions(n)` is the int32 range of n on the call's device."""
-    named, numbers = prepare_attention(check, q, k, v, layout=layout, **keywords)
+    named, numbers = prepare_attention(check, q, k, v, layout=layout, dropout=0, **keywords)
     if not isinstance(arrays, (tuple, list)):
         check.wrong_type(f"arrays must be a tuple or a list, got {check.kind_of(arrays)}")
     if len(arrays) > len(_ARRAYS):
@@ -114,7 +113,7 @@ def prepare_custom(
         array = _checked_array(check, f"arrays[{slot}]", value, accumulator_of(named["q"]))
         named[_ARRAYS[slot]] = array
         described.append((array_kind(dtype_of(array)), array.ndim))
-    numbers["variant"], uses_b, uses_h = trace(check.function, score_fn, mask_fn, described, tape)
+    numbers["variant"], uses_b, uses_h = trace(score_fn, mask_fn, described)
     # As inputs, they keep their values when the call is sharded or stacked.
     for letter, used in (("b", uses_b), ("h", uses_h)):
         if used:

@@ -1,12 +1,13 @@
 """Attention with the user's own score and mask."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from twinattn._custom.values import Tape
+from twinattn._custom.tracing import trace
 from twinattn._ops.attention_checks import returned, wanted_results
 from twinattn._ops.custom import FORWARD, prepare_custom
 from twinattn.jax._checks import JaxChecker
@@ -37,7 +38,7 @@ def custom_attention(
     check = JaxChecker("custom_attention")
     named, numbers = prepare_custom(
         check,
-        Tape(),
+        partial(trace, "custom_attention"),
         lambda count: jnp.arange(count, dtype=jnp.int32),
         q,
         k,

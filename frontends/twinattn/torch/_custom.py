@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinattn._custom.values import Tape
 from twinattn._ops.attention_checks import returned, wanted_results
 from twinattn._ops.custom import FORWARD, prepare_custom
 from twinattn._ops.op import POSITIONS, Numbers
 from twinattn.torch._checks import TorchChecker, autocast, autocasting
-from twinattn.torch._eager import is_compiling
+from twinattn.torch._custom_tracing import trace_functions
 from twinattn.torch._launch import Tensors
 from twinattn.torch._operator import Operator
 
@@ -44,17 +43,6 @@ class _CustomOperator(Operator):
 _FORWARD = _CustomOperator(FORWARD)
 
 
-def _settle(value: Any) -> Any:
-    """A number that a function closes over becomes part of the kernel, so a graph must be guarded on it."""
-    if isinstance(value, (torch.SymInt, torch.SymFloat)) or (
-        is_compiling() and isinstance(value, (int, float))
-    ):
-        from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
-
-        return guard_scalar(value)
-    return value
-
-
 def custom_attention(
     q: Tensor,
     k: Tensor,
@@ -79,7 +67,7 @@ def custom_attention(
     check = TorchChecker("custom_attention")
     tensors, numbers = prepare_custom(
         check,
-        Tape(_settle),
+        trace_functions,
         lambda count: torch.arange(count, dtype=torch.int32, device=q.device),
         q,
         k,
