@@ -49,6 +49,12 @@ class TestEveryTiling:
         cache.check(target, "alibi+softcap+sinks", page_size=7, **sizes)
 
 
+@on()
+@pytest.mark.parametrize(("head_size", "value_size"), [(80, 96), (192, 128), (24, 136)])
+def test_the_widths_that_only_plain_kernels_have(target, head_size, value_size):
+    target.check(small(target, "causal", head_size=head_size, value_size=value_size))
+
+
 @on([BFLOAT16])
 @pytest.mark.parametrize("features", ["plain", EVERYTHING], ids=["plain", "everything"])
 def test_bfloat16(target, features):

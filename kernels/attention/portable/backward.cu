@@ -68,7 +68,7 @@ Workspace allocate_workspace(const Params& p, bool with_dq, Context& context) {
   Workspace workspace{};
   workspace.strips_per_head =
       p.cu_seqlens_q ? p.q_tokens / kAtom + p.batch : int64_t(p.batch) * ceil_div(p.q_tokens, kAtom);
-  workspace.dq_atoms = round_up(p.head_size, Workspace::kDqColumns) / kAtom;
+  workspace.dq_atoms = ceil_div(p.head_size, kAtom);
   const int64_t rows = workspace.strips_per_head * p.heads * kAtom;
   workspace.terms = context.scratch<RowTerms>(rows);
   if (with_dq) workspace.dq = context.scratch<float>(rows * workspace.dq_atoms * kAtom);

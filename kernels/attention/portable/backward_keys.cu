@@ -5,20 +5,22 @@
 namespace twinattn::attention::portable {
 
 void write_key_gradients(const Params& p, const Gradients& g, const Workspace& workspace, Context& context) {
-  with_type_and_width(p, [&](auto type, auto width) {
-    using T = decltype(type);
-    constexpr int kWidth = decltype(width)::value;
-    if constexpr (sizeof(T) == 2 && !TWINATTN_AMD) {
-      // Without a map both variants take the same scratch, so an unknown GPU may be sized as either.
-      using Plain = decltype(plain_backward_tiling<T, kWidth>());
-      if (!p.is_general() && !context.sizing &&
-          Plain::kSharedBytes <= gpu::device_info(context.device).shared_bytes) {
-        return launch_backward_keys<Plain>(p, g, workspace, context);
+  bool launched = false;
+  // Without a map both variants take the same scratch, so sizing need not know the GPU.
+  if (!p.is_general() && !context.sizing) {
+    with_type_and_width(p, PlainWidths{}, [&]([[maybe_unused]] auto type, [[maybe_unused]] auto width) {
+      if constexpr (sizeof(type) == 2 && !TWINATTN_AMD) {
+        using Tiling = decltype(plain_backward_tiling<decltype(type), decltype(width)::value>());
+        launched = Tiling::kSharedBytes <= gpu::device_info(context.device).shared_bytes;
+        if (launched) launch_backward_keys<Tiling>(p, g, workspace, context);
       }
-    }
-    using General = decltype(general_backward_tiling<T, kWidth>());
-    static_assert(General::kSharedBytes <= gpu::kMaxSharedBytes);
-    launch_backward_keys<General>(p, g, workspace, context);
+    });
+  }
+  if (launched) return;
+  with_type_and_width(p, GeneralWidths{}, [&](auto type, auto width) {
+    using Tiling = decltype(general_backward_tiling<decltype(type), decltype(width)::value>());
+    static_assert(Tiling::kSharedBytes <= gpu::kMaxSharedBytes);
+    launch_backward_keys<Tiling>(p, g, workspace, context);
   });
 }
 

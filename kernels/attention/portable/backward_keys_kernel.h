@@ -56,8 +56,10 @@ TWINATTN_DEVICE void add_to_dq(const BackwardTile<Tiling>& tile, int h, int firs
       if (i >= tile.s.q_length) break;
       float* atoms = workspace.dq_atom(first_strip + i / kAtom, left / kAtom);
 #pragma unroll
-      for (int across = 0; across < Sum::kAcross; ++across)
-        add_to_global(atoms + across * kAtom * kAtom, sum.atoms[down][across]);
+      for (int across = 0; across < Sum::kAcross; ++across) {
+        if (left + across * kAtom < tile.p.head_size)
+          add_to_global(atoms + across * kAtom * kAtom, sum.atoms[down][across]);
+      }
     }
   }
 }
@@ -114,7 +116,6 @@ void backward_keys_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_
 
 template <class Tiling>
 void launch_backward_keys(const Params& p, const Gradients& g, const Workspace& workspace, Context& context) {
-  static_assert(Tiling::QuerySum::kWidth <= Workspace::kDqColumns);
   const Schedule schedule = plan_schedule(p, Side::keys, Tiling::kKeys, context);
   const TileMap map = build_tile_map(p, Tiling::kQueries, Tiling::kKeys, context);
   gpu::launch<backward_keys_kernel<Tiling>>("the portable backward kernel",

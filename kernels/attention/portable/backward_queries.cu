@@ -47,7 +47,7 @@ void backward_queries_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINAT
 
 void write_query_gradients(const Params& p, const Gradients& g, const Workspace& workspace,
                            Context& context) {
-  with_type_and_width(p, [&](auto type, auto width) {
+  with_type_and_width(p, GeneralWidths{}, [&](auto type, auto width) {
     using Tiling = decltype(general_backward_tiling<decltype(type), decltype(width)::value>());
     const Schedule schedule = plan_schedule(p, Side::queries, Tiling::kQueries, context);
     const TileMap map = build_tile_map(p, Tiling::kQueries, Tiling::kKeys, context);

@@ -32,10 +32,12 @@ constexpr auto plain_backward_tiling() {
   using Square = WarpTile<32, 32>;
   if constexpr (D == 64) {
     return BackwardTiling<T, D, false, 4, 64, 128, Square, Square, 2>{};
+  } else if constexpr (D == 96) {
+    return BackwardTiling<T, D, false, 8, 64, 128, Square, WarpTile<16, 48>, 1>{};
   } else if constexpr (D == 128) {
     return BackwardTiling<T, D, false, 8, 64, 128, Square, Square, 1>{};
   } else {
-    return BackwardTiling<T, D, false, 8, 64, 64, WarpTile<16, 32>, WarpTile<32, 64>, 1>{};
+    return BackwardTiling<T, D, false, 8, 64, 64, WarpTile<16, 32>, WarpTile<32, D / 4>, 1>{};
   }
 }
 

@@ -164,7 +164,7 @@ void launch_cached(const Params& p, Context& context) {
 }  // namespace
 
 void cached(const Params& p, Context& context) {
-  with_type_and_width(p, [&](auto type, auto width) {
+  with_type_and_width(p, GeneralWidths{}, [&](auto type, auto width) {
     launch_cached<decltype(general_forward_tiling<decltype(type), decltype(width)::value>())>(p, context);
   });
 }

@@ -7,14 +7,15 @@ namespace twinattn::attention::portable {
 
 void forward(const Params& p, Context& context) {
   const bool ordinary_scale = p.scale.narrow > 1e-20f && p.scale.narrow < 1e20f;
-  with_type_and_width(p, [&](auto type, auto width) {
-    using T = decltype(type);
-    constexpr int kWidth = decltype(width)::value;
-    if constexpr (sizeof(T) == 2) {
-      if (ordinary_scale && !p.is_general())
-        return launch_forward<decltype(plain_forward_tiling<T, kWidth>())>(p, context);
-    }
-    launch_forward<decltype(general_forward_tiling<T, kWidth>())>(p, context);
+  if (size_of(p.dtype) == 2 && ordinary_scale && !p.is_general()) {
+    return with_type_and_width(p, PlainWidths{}, [&](auto type, auto width) {
+      if constexpr (sizeof(type) == 2) {
+        launch_forward<decltype(plain_forward_tiling<decltype(type), decltype(width)::value>())>(p, context);
+      }
+    });
+  }
+  with_type_and_width(p, GeneralWidths{}, [&](auto type, auto width) {
+    launch_forward<decltype(general_forward_tiling<decltype(type), decltype(width)::value>())>(p, context);
   });
 }
 

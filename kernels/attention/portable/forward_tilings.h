@@ -20,11 +20,11 @@ constexpr auto general_forward_tiling() {
 template <class T, int D>
 constexpr auto plain_forward_tiling() {
   if constexpr (TWINATTN_AMD) {
-    return ForwardTiling<T, D, false, 4, D == 256 ? 16 : 32, D == 256 ? 32 : 64, true, 1>{};
+    return ForwardTiling<T, D, false, 4, (D > 128 ? 16 : 32), (D > 128 ? 32 : 64), true, 1>{};
   } else if constexpr (D == 64) {
     return ForwardTiling<T, D, false, 4, 32, 128, false, 2>{};
   } else {
-    return ForwardTiling<T, D, false, 4, D == 256 ? 16 : 32, 64, false, 2>{};
+    return ForwardTiling<T, D, false, 4, (D > 128 ? 16 : 32), 64, false, 2>{};
   }
 }
 

@@ -12,9 +12,6 @@ struct alignas(16) RowTerms {
 
 // Scratch that is indexed by strips of kAtom queries. Each sequence starts a new strip.
 struct Workspace {
-  // A strip of dq is padded to a multiple of this, so that a warp adds whole pieces.
-  static constexpr int kDqColumns = 64;
-
   RowTerms* terms;
   float* dq;  // a strip is `dq_atoms` accumulators; null when dq is summed in registers instead
   int64_t strips_per_head;

@@ -30,14 +30,16 @@ struct alignas(16) SharedTile {
 template <int Threads, class Tile, class RowVisitor>
 TWINATTN_DEVICE void for_each_vector(RowVisitor row_visitor) {
   constexpr int kRowsAtOnce = Threads / 8, kColumnsAtOnce = 8 * Tile::kVector;
-  static_assert(Tile::kWidth % kColumnsAtOnce == 0);
   const int first_row = threadIdx.x / 8, first_column = threadIdx.x % 8 * Tile::kVector;
 #pragma unroll
   for (int row = 0; row < Tile::kHeight; row += kRowsAtOnce) {
     if (Tile::kHeight % kRowsAtOnce != 0 && row + first_row >= Tile::kHeight) break;
     const auto visit = row_visitor(row + first_row);
 #pragma unroll
-    for (int column = 0; column < Tile::kWidth; column += kColumnsAtOnce) visit(column + first_column);
+    for (int column = 0; column < Tile::kWidth; column += kColumnsAtOnce) {
+      if (column + kColumnsAtOnce <= Tile::kWidth || column + first_column < Tile::kWidth)
+        visit(column + first_column);
+    }
   }
 }
 

@@ -1,19 +1,23 @@
 #pragma once
 
+#include <utility>
+
 #include "kernels/attention/params.h"
 #include "kernels/gpu/numeric.h"
 
 namespace twinattn::attention::portable {
 
-// Calls run(T{}, features) with the element type and, as a constant, the tile width that holds both head
-// sizes.
-template <class Run>
-void with_type_and_width(const Params& p, Run run) {
+// The widths that tiles come in. The plain 16-bit kernels have more, since padding is most of what they can
+// lose.
+using GeneralWidths = std::integer_sequence<int, 64, 128, 256>;
+using PlainWidths = std::integer_sequence<int, 64, 96, 128, 192, 256>;
+
+// Calls run(T{}, width) with the element type and, as a constant, the first width that holds both head sizes.
+template <int... Widths, class Run>
+void with_type_and_width(const Params& p, std::integer_sequence<int, Widths...>, Run run) {
   const int widest = std::max(p.head_size, p.value_size);
   gpu::with_float_type(p.dtype, [&](auto type) {
-    if (widest <= 64) return run(type, std::integral_constant<int, 64>{});
-    if (widest <= 128) return run(type, std::integral_constant<int, 128>{});
-    run(type, std::integral_constant<int, 256>{});
+    (void)((widest <= Widths && (run(type, std::integral_constant<int, Widths>{}), true)) || ...);
   });
 }
 
