@@ -5,7 +5,8 @@ HERE := tests/emulator
 FLAGS := -std=c++17 -pipe -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE \
          -DTWINATTN_WITH_GPU -I$(HERE)/host -I. -MMD -MP
 
-KERNELS := $(shell find kernels -name '*.cu' -not -path '*/hopper/*' -not -name runtime.cu)
+# Left out: what calls a vendor's runtime or instructions itself.
+KERNELS := $(shell find kernels -name '*.cu' -not -path '*/hopper/*' -not -path '*/custom/*' -not -name runtime.cu)
 OPS := $(shell find kernels -name '*.cc' -not -path '*cpu*')
 OBJECTS := $(patsubst %,$(OUT)/$(WIDTH)/%.o,$(KERNELS) $(wildcard $(HERE)/*.cc)) $(OPS:%=$(OUT)/ops/%.o)
 
