@@ -86,20 +86,17 @@ void backward_keys_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_
   VisibleQueries<Tiling> queries(p, s, map, work);
   if (!queries.done()) {
     tile.start_keys(first_key);
-    tile.start_dout(queries.h, queries.first_query());
-    tile.start_q(queries.h, queries.first_query());
+    tile.start_queries(queries.h, queries.first_query());
   }
   while (!queries.done()) {
     const int h = queries.h, first_query = queries.first_query();
     tile.template differentiate_tile<true>(h, first_query, first_key, queries.kind());
     queries.advance();
-    // Each buffer reloads as soon as its last product ends.
     multiply<kDown, kDown>(dv, shared.weights, top, shared.dout, left);
-    __syncthreads();
-    if (!queries.done()) tile.start_dout(queries.h, queries.first_query());
     multiply<kDown, kDown>(dk, shared.ds, top, shared.q, left);
     __syncthreads();
-    if (!queries.done()) tile.start_q(queries.h, queries.first_query());
+    // The next queries load under the product for dQ.
+    if (!queries.done()) tile.start_queries(queries.h, queries.first_query());
     if (workspace.dq) add_to_dq(tile, h, first_query);
   }
 

@@ -25,8 +25,7 @@ void backward_queries_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINAT
   auto& shared = tile.shared();
   const int top = Pieces::top(gpu::warp_index()), left = Pieces::left(gpu::warp_index());
   Sum dq;
-  tile.start_dout(work.h, first_query);
-  tile.start_q(work.h, first_query);
+  tile.start_queries(work.h, first_query);
   const VisibleKeys<Tiling::kQueries, Tiling::kKeys, true> keys(p, s, map, work);
   for (int key_tile = keys.first_tile(); key_tile < keys.tiles.end; key_tile = keys.next_tile(key_tile)) {
     tile.start_keys(key_tile * Tiling::kKeys);

@@ -70,12 +70,10 @@ struct BackwardTile {
     return matrix_of<T>(rows, b, s.k_start, kv_head, {0, s.k_length}, features);
   }
 
-  TWINATTN_DEVICE void start_dout(int h, int first) const {
+  TWINATTN_DEVICE void start_queries(int h, int first) const {
     start_load<kThreads>(shared().dout, query_matrix(g.dout, h, p.value_size), first);
     start_load(shared().terms, workspace.terms + workspace.first_strip(p, s, b, h) * kAtom, first,
                s.q_length);
-  }
-  TWINATTN_DEVICE void start_q(int h, int first) const {
     start_load<kThreads>(shared().q, query_matrix(p.q, h, p.head_size), first);
   }
   TWINATTN_DEVICE void start_k(int first) const {

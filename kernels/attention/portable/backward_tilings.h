@@ -14,8 +14,10 @@ constexpr auto general_backward_tiling() {
   using Wide = WarpTile<16, 32>;
   if constexpr (kRowBytes == 1024) {
     return BackwardTiling<T, D, true, 4, 16, 16, Small, Wide, 1>{};
+  } else if constexpr (kRowBytes == 512 && TWINATTN_AMD) {
+    return BackwardTiling<T, D, true, 4, 16, 32, Small, Wide, 1>{};
   } else if constexpr (kRowBytes == 512) {
-    return BackwardTiling<T, D, true, 4, TWINATTN_AMD ? 16 : 32, 32, Small, Wide, TWINATTN_AMD ? 1 : 2>{};
+    return BackwardTiling<T, D, true, 4, 32, 32, Small, WarpTile<32, 32>, 2>{};
   } else if constexpr (TWINATTN_AMD && sizeof(T) == 4) {
     return BackwardTiling<T, D, true, 4, 32, 32, Small, Wide, 1>{};
   } else if constexpr (sizeof(T) == 4 || (TWINATTN_AMD && D == 128)) {
@@ -37,7 +39,7 @@ constexpr auto plain_backward_tiling() {
   } else if constexpr (D == 128) {
     return BackwardTiling<T, D, false, 8, 64, 128, Square, Square, 1>{};
   } else {
-    return BackwardTiling<T, D, false, 8, 64, 64, WarpTile<16, 32>, WarpTile<32, D / 4>, 1>{};
+    return BackwardTiling<T, D, false, 8, 64, 64, WarpTile<32, 16>, WarpTile<32, D / 4>, 1>{};
   }
 }
 

@@ -165,7 +165,7 @@ void launch_cached(const Params& p, Context& context) {
 
 void cached(const Params& p, Context& context) {
   with_type_and_width(p, GeneralWidths{}, [&](auto type, auto width) {
-    launch_cached<decltype(general_forward_tiling<decltype(type), decltype(width)::value>())>(p, context);
+    launch_cached<decltype(short_forward_tiling<decltype(type), decltype(width)::value>())>(p, context);
   });
 }
 
