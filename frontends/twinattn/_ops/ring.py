@@ -52,7 +52,8 @@ class Ring(ABC):
         """The backward op's dq, dk and dv."""
 
     @abstractmethod
-    def merge(self, outs: list[Array], lses: list[Array]) -> Block: ...
+    def merge(self, outs: list[Array], lses: list[Array]) -> Block:
+        """`merge_attention` in the first output's type, which may be the wider."""
 
     @abstractmethod
     def stats_of(self, lse: Array) -> Array:
@@ -95,7 +96,7 @@ class Ring(ABC):
             k, v = (_tokens(array, columns) for array in keys)
             out, lse = self.attend({"q": _tokens(q, rows), "k": k, "v": v}, self._unmasked())
             old_out, old_lse = (_tokens(total, rows) for total in totals)
-            merged = self.merge([old_out, self.cast(out, dtype_of(old_out))], [old_lse, lse])
+            merged = self.merge([old_out, out], [old_lse, lse])
             if rows == ALL:
                 return merged
             return tuple(self.put(total, rows, part) for total, part in zip(totals, merged, strict=True))

@@ -42,7 +42,7 @@ class JaxRing(Ring):
         return tuple(Operator(BACKWARD)(arrays, numbers, ("dq", "dk", "dv")).values())
 
     def merge(self, outs: list[Array], lses: list[Array]) -> Block:
-        return merge_attention(outs, lses)
+        return merge_attention([out.astype(outs[0].dtype) for out in outs], lses)
 
     def stats_of(self, lse: Array) -> Array:
         by_head = lse.swapaxes(1, 2)

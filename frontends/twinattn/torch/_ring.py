@@ -17,7 +17,7 @@ from twinattn._ops.ring import Block, Ring, State
 from twinattn.torch._attention import _FORWARD
 from twinattn.torch._checks import TorchChecker
 from twinattn.torch._launch import DTYPES
-from twinattn.torch._merge import merge_attention
+from twinattn.torch._merge import _MERGE
 
 
 @dataclass
@@ -37,7 +37,8 @@ class TorchRing(Ring):
             for transfer, tensors, hop in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1))
             for tensor in tensors
         ]
-        requests = dist.batch_isend_irecv(transfers)
+        with torch.cuda.device(outgoing[0].get_device()):  # NCCL can hang unless it is the current one
+            requests = dist.batch_isend_irecv(transfers)
 
         def arrival() -> Block:
             while requests:
@@ -85,7 +86,8 @@ class TorchRing(Ring):
         return tuple(_FORWARD.backward(arrays, numbers, ("dq", "dk", "dv")).values())
 
     def merge(self, outs: list[Tensor], lses: list[Tensor]) -> Block:
-        return merge_attention(outs, lses)
+        # Stacking widens as it copies, which saves the pass that the public function's one type would cost.
+        return tuple(_MERGE({"outs": torch.stack(outs), "lses": torch.stack(lses)}, {}).values())
 
     def stats_of(self, lse: Tensor) -> Tensor:
         by_head = lse.transpose(1, 2)
