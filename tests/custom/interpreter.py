@@ -55,7 +55,7 @@ def interpreting(architecture):
                 tensors[name].zero_()
         for launch in launches:
             # The interpreter has no inline assembly.
-            constants = constants_of(launch) | {"C": dataclasses.replace(launch.constants, nvidia=False)}
+            constants = constants_of(launch) | {"C": dataclasses.replace(launch.constants, hides_loads=False)}
             arguments = {name: _value(value, tensors, scratch) for name, value in launch.arguments.items()}
             kernel_of(launch)[(launch.programs,)](**arguments, **constants)
             if launch.kernel == "list_tiles":

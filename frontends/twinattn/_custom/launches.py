@@ -61,7 +61,10 @@ def _array(name: str, view: View) -> tuple[Any, ...]:
     span = sum(size * stride for size, stride in zip(view.shape, view.strides, strict=True))
     offsets = "i32" if span < 1 << 31 else "i64"
     axes = [(Number("i32", size), Number(offsets, step)) for size, step in zip(*view[1:], strict=True)]
-    return Pointer(TRITON_TYPES[view.dtype], name), *(number for axis in axes for number in axis)
+    # With no pairs an array may be empty, and a kernel may still read its first element ahead of need.
+    return Pointer(TRITON_TYPES[view.dtype], name if all(view.shape) else 0), *(
+        number for axis in axes for number in axis
+    )
 
 
 class Call:
@@ -88,8 +91,8 @@ class Call:
         return {name: tiling_of(name, self.architecture, self.dtype, width) for name in names}
 
     def launches(self, tilings: Mapping[str, Tiling]) -> list[Launch]:
-        """Also sets `scratch_bytes`."""
-        self.scratch_bytes = 0
+        """Also sets `scratch_bytes`, the first of which stand in for empty arrays."""
+        self.scratch_bytes = 256
         if "dout" in self.views:
             self.terms = self._scratch("fp32", self.terms_shape, 16)
         launches = [launch for name, tiling in tilings.items() for launch in self._pass(name, tiling)]
@@ -147,7 +150,7 @@ class Call:
         owns_queries, nvidia = kernel != "key_gradients", self.architecture.startswith("sm_")
         owned, others = (self.queries, self.keys) if owns_queries else (self.keys, self.queries)
         tiles = -(-owned // tiling.own)
-        basics = (tiling.own, tiling.other, owns_queries, nvidia, nvidia and self.dtype == "bfloat16")
+        basics = (tiling.own, tiling.other, owns_queries, nvidia and self.dtype == "bfloat16")
         launches, lists = [], None
         if self.variant.mask.results:
             batch = self.batch if self.variant.mask_depends_on("b") else min(self.batch, 1)
@@ -163,6 +166,7 @@ class Call:
             self.head,
             self.value,
             group,
+            hides_loads=nvidia,
             sharing=1 if self.variant.mask_depends_on("h") else group,
             mapped=self.architecture == "sm_90" and self.aligned and self.dtype != "float32",
             folded=not self.variant.score.results and 2.0**-60 < self.scale < 2.0**60,

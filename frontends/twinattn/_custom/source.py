@@ -22,12 +22,12 @@ _TEMPLATES = {
     "low": "tl.min({0}, 1)",
     "high": "tl.max({0}, 1)",
     "sqrt": "tl.sqrt_rn({0})",
-    "tanh": "tanh({0}, COARSE)",
+    "tanh": "tanh({0}, C.coarse)",
     "left_shift": "{0} << ({1} & {last_bit})",
     "right_shift": "{0} >> ({1} & {last_bit})",
 }
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
-_ARGUMENTS = "b, h, i, j, arrays, COARSE: tl.constexpr"
+_ARGUMENTS = "b, h, i, j, arrays, C: tl.constexpr"
 
 
 def _literal(value: float, kind: str) -> str:
@@ -52,7 +52,7 @@ def _expression(node: Node, graph: Graph) -> str:
     if node.operation == "size":
         return f"arrays[{node.detail[0]:d}][{2 * node.detail[1] + 1:d}]"
     if node.operation == "load":
-        return f"tl.load({_address(node, 'arrays')})" + (" != 0" if node.kind == "bool" else "")
+        return f"fetch({_address(node, 'arrays')}, C.hides_loads)" + (" != 0" if node.kind == "bool" else "")
     if node.operation == "divide":
         divisor = graph.nodes[node.operands[1]]
         if divisor.operation == "constant" and 2.0**-100 < abs(divisor.detail[0]) < 2.0**100:

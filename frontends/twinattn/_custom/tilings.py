@@ -22,12 +22,12 @@ class Constants:
     own: int
     other: int
     owns_queries: bool
-    nvidia: bool
     coarse: bool  # 11 bits of tanh are enough
     q_size: Features | None = None
     v_size: Features | None = None
     group: int = 1
     sharing: int = 1  # the query heads that have one list of tiles
+    hides_loads: bool = False  # see kernels.elements.fetch; it takes NVIDIA's assembly
     mapped: bool = False  # tiles move by Hopper's copy engine
     folded: bool = False  # the scale is positive, and is applied inside the exponential
     precision: str = "ieee"

@@ -11,6 +11,27 @@ def clamped(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fetch(pointers: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
+    """A load that Triton takes for arithmetic, so it may also run where its result is not needed.
+
+    A load that Triton can see takes a stage of its pipeline, or forces its own layout on the whole softmax.
+    """
+    stored: tl.constexpr = pointers.dtype.scalar.element_ty
+    if not HIDDEN:
+        return tl.load(pointers)
+    elif stored.primitive_bitwidth == 8:
+        return tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1)
+    elif stored.primitive_bitwidth == 32:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [pointers], stored.value, True, 1
+        )
+    else:
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.b64 $0, [$1];", "=l,l", [pointers], stored.value, True, 1
+        )
+
+
+@triton.jit
 def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Triton's own division truncates, so it is given no negative operand. Dividing by 0 gives 0."""
     x = tl.where(y < 0, -x, x)

@@ -31,7 +31,7 @@ def kept(
     C: tl.constexpr,
 ) -> Value:
     if MASK is not None:
-        inside = inside & MASK(b, h, i, j, arrays, C.coarse)
+        inside = inside & MASK(b, h, i, j, arrays, C)
     return inside
 
 
@@ -60,7 +60,7 @@ def forward(
         if not C.folded:
             x *= scale
         if CHANGE is not None:
-            x = tl.broadcast(CHANGE(x, b, h, i, j, arrays, C.coarse), x)[0]
+            x = tl.broadcast(CHANGE(x, b, h, i, j, arrays, C), x)[0]
         if masked:
             x = tl.where(kept(j < keys, b, h, i, j, arrays, MASK, C), x, -INFINITY)
         new_peak = tl.maximum(peak, tl.max(x, 1))
@@ -91,7 +91,7 @@ def weights_and_slopes(
     if not C.folded:
         x *= scale
     if SLOPES is not None:
-        score, slope = SLOPES(x, b, h, i, j, arrays, C.coarse)
+        score, slope = SLOPES(x, b, h, i, j, arrays, C)
         x = tl.broadcast(score, x)[0]
     if masked:
         x = tl.where(kept(inside, b, h, i, j, arrays, MASK, C), x, -INFINITY)
@@ -139,7 +139,7 @@ def query_gradients(
         )
         dscore = weights * (tl.dot(dout_tile, v_tile.T, input_precision=C.precision) - delta[:, None])
         if SCATTER is not None:
-            SCATTER(tl.where(i < queries, dscore, 0.0), gradients, x * scale, b, h, i, j, arrays, C.coarse)
+            SCATTER(tl.where(i < queries, dscore, 0.0), gradients, x * scale, b, h, i, j, arrays, C)
         sums = tl.dot((dscore * slope).to(k_tile.dtype), k_tile, sums, input_precision=C.precision)
     write(dq, batch, head, tile * C.own, queries, sums * scale, C.q_size, C)
 

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.core import base_value as Value
 
+from twinattn._custom.kernels.elements import fetch
+
 # Programs take this many heads at a time, few enough that the tiles they share stay in the L2 cache.
 HEADS_TOGETHER = tl.constexpr(16)
 # The tiles that list_tiles bounds at once.
@@ -101,13 +103,7 @@ def visit(entries: Value, n: Value, others: Value, MASK: tl.constexpr, C: tl.con
     if MASK is None:
         return n * C.other, (n + 1) * C.other > others
     else:
-        if C.nvidia:
-            # Triton would spend a stage of its pipeline on a load that it can see.
-            entry = tl.inline_asm_elementwise(
-                "ld.global.nc.b32 $0, [$1];", "=r,l", [entries + n], tl.int32, True, 1
-            )
-        else:
-            entry = tl.load(entries + n)
+        entry = fetch(entries + n, C.hides_loads)
         return (entry >> 1) * C.other, (entry & 1) != 0
 
 
@@ -141,7 +137,7 @@ def list_tiles(
         tiles = chunk + tl.arange(0, CHUNK)
         positions = tl.minimum(tiles[:, None] * C.other + tl.arange(0, C.other)[None, :], others - 1)
         i, j = in_order(own[None, :], positions, C)
-        certain, possible = BOUNDS(b, h, i, j, arrays, C.coarse)
+        certain, possible = BOUNDS(b, h, i, j, arrays, C)
         exists = tiles * C.other < others
         # 0 is hidden, 1 partly visible and 2 wholly visible.
         states = tl.where(exists & certain, 2, 0)
@@ -151,7 +147,7 @@ def list_tiles(
             other = tl.minimum(pending * C.other + tl.arange(0, C.other), others - 1)
             query, key = in_order(own[:, None], other[None, :], C)
             kept = tl.sum(
-                tl.where(MASK(b, h, query, key, arrays, C.coarse), tl.full((C.own, C.other), 1, tl.int32), 0)
+                tl.where(MASK(b, h, query, key, arrays, C), tl.full((C.own, C.other), 1, tl.int32), 0)
             )
             states = tl.where(tiles == pending, tl.minimum(kept, 1) + kept // (C.own * C.other), states)
             pending = tl.min(tl.where(undecided > pending, undecided, chunk + CHUNK), 0)
