@@ -1,8 +1,9 @@
-"""The NEON build of the attention kernels, cross-compiled and run under QEMU."""
+"""The AArch64 build of the kernels, cross-compiled and run under QEMU."""
 
-import runpy
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,21 +26,39 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    manifest = runpy.run_path(str(ROOT / "kernels/build.bzl"))
-    flags = [
-        *manifest["HOST_FLAGS"],
-        *manifest["ISA_FLAGS"],
-        "-DTWINATTN_ISA=baseline",
-        "-static",
-        f"-I{ROOT}",
-    ]
-    sources = [*ROOT.glob("kernels/cpu/*.cc"), *ROOT.glob("kernels/attention/cpu/*.cc")]
-    program = tmp_path_factory.mktemp("aarch64") / "driver"
-    subprocess.run(
-        [COMPILER, *flags, *sources, ROOT / "tests/cpu/aarch64_driver.cc", "-o", program], check=True
-    )
-    return program
+def link(tmp_path_factory):
+    """Builds the whole kernel library with CMake, and gives a function that links a program to it."""
+    pytest.importorskip("cmake")
+    cmake, folder = [sys.executable, "-m", "cmake"], tmp_path_factory.mktemp("aarch64")
+    settings = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_COMPILER": COMPILER,
+        "TWINATTN_MODULE": "OFF",
+        "Python_EXECUTABLE": sys.executable,
+    }
+    configure = [*cmake, "-S", ROOT, "-B", folder, *(f"-D{name}={value}" for name, value in settings.items())]
+    subprocess.run(configure, env=os.environ | {"TWINATTN_BACKENDS": "cpu"}, check=True)
+    subprocess.run([*cmake, "--build", folder, "-j", "2"], check=True)
+
+    def link(*sources):
+        program = folder / Path(sources[0]).stem
+        command = [COMPILER, "-std=c++17", "-static", "-pthread", "-I.", *sources, folder / "libkernels.a"]
+        subprocess.run([*command, "-o", program], cwd=ROOT, check=True)
+        return program
+
+    return link
+
+
+@pytest.fixture(scope="module")
+def driver(link):
+    return link("tests/cpu/aarch64_driver.cc")
+
+
+@pytest.mark.parametrize("name", ["attention_test", "ops_test"])
+def test_the_native_tests_pass(link, name):
+    subprocess.run([EMULATOR, link(f"tests/native/{name}.cc", "tests/native/harness.cc")], check=True)
 
 
 @pytest.mark.parametrize("dtype", TYPES_SERVED["cpu"], ids=str)
