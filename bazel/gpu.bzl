@@ -16,7 +16,7 @@ def _gpu_object(ctx):
         inputs = depset([ctx.file.src], transitive = [headers.headers]),
         outputs = [ctx.outputs.out],
         mnemonic = "GpuCompile",
-        progress_message = "Compiling %{input} for the GPU",
+        progress_message = "Compiling %s for the GPU" % ctx.file.src.short_path,
         use_default_shell_env = True,
     )
 

@@ -5,7 +5,7 @@
 set -euo pipefail
 python=$1 python312=$2 sdist=$(realpath "$3") release=${4:+$(realpath "$4")}
 root=$(realpath "$(dirname "$0")/../..")
-checkout="git+file://$root@$(git -C "$root" rev-parse HEAD)"
+checkout="git+file://$root@$(git -C "$root" rev-parse HEAD)#egg=twinattn"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
@@ -15,11 +15,11 @@ unset PYTHONPATH
 export TWINATTN_BACKENDS=cpu CXX=${CXX:-c++} SKBUILD_BUILD_DIR=build/wheel PIP_CACHE_DIR=$scratch/cache
 grep -v '^#' "$root/requirements/base.txt" >pins.txt
 
-# try ENVIRONMENT FRAMEWORK SOURCE [GPU_KERNELS]
+# try ENVIRONMENT FRAMEWORK REQUIREMENT [GPU_KERNELS]
 try() {
-  local bin=$scratch/$1/bin framework=$2 source=$3
-  echo "--- $1: $source"
-  "$bin/pip" install -q -c pins.txt "twinattn[$framework] @ $source"
+  local bin=$scratch/$1/bin framework=$2 requirement=$3
+  echo "--- $1: $requirement"
+  "$bin/pip" install -q -c pins.txt "$requirement"
   "$bin/python" -m twinattn | tee report.txt
   grep -q 'forward and backward on cpu: ok' report.txt
   grep -q "GPU kernels: ${4:-none}" report.txt
@@ -29,13 +29,13 @@ try() {
 
 for framework in torch jax; do
   "$python" -m venv "$framework"
-  try "$framework" "$framework" "file://$sdist"
+  try "$framework" "$framework" "twinattn[$framework] @ file://$sdist"
   [[ -d wheels ]] || "$framework/bin/pip" wheel -q --no-deps --wheel-dir wheels "twinattn @ file://$sdist"
-  try "$framework" "$framework" "file://$(realpath wheels/*.whl)"
+  try "$framework" "$framework" wheels/*.whl
   try "$framework" "$framework" "$checkout"
 done
 
 if [[ $release ]]; then
   "$python312" -m venv release
-  try release jax "file://$release" cuda
+  try release jax "${release}[jax]" cuda
 fi
