@@ -1,10 +1,12 @@
 """`custom_attention` under PyTorch's compiler, transforms and CUDA graphs."""
 
+from unittest import mock
+
 import pytest
 
 from examples import variants
 from tests.custom import expressions
-from twinattn import expr
+from twinattn import _native, expr
 from twinattn._custom.tracing import trace
 
 torch = pytest.importorskip("torch")
@@ -136,6 +138,15 @@ def test_an_array_that_only_the_mask_reads_has_a_gradient_of_zero():
     q, k, v, ids = inputs("cpu")
     ids = ids.float().requires_grad_()
     assert_same(torch.autograd.grad(attend(q, k, v, ids).sum(), ids)[0], torch.zeros_like(ids))
+
+
+def test_the_cpus_scratch_is_linear_in_the_length():
+    def scratch(tokens):
+        with mock.patch.object(_native, "run", wraps=_native.run) as run:
+            with_gradients(attend, *inputs("cpu", tokens))
+        return max(call.args[-1] for call in run.call_args_list)
+
+    assert scratch(1536) - scratch(1024) == scratch(1024) - scratch(512) == 512 * 2 * 4 * 4
 
 
 def test_the_cpu_skips_what_it_cannot_see():

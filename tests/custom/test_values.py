@@ -56,6 +56,13 @@ def test_layouts(layout, frontend, device):
     assert_identical(case.run(frontend, layout=layout), {name: moved(x) for name, x in expected.items()})
 
 
+@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
+def test_each_instruction_set(isa, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("TWINATTN_CPU_ISA", isa)
+    check(cases.make("hidden_nan", BFLOAT16, queries=70, keys=67, head_size=19), frontends.load("torch"))
+
+
 def test_a_row_of_the_lowest_float_keeps_its_gradients(frontend, device):
     case = cases.make("relative_buckets", BFLOAT16)
     case.arrays[0][1] = case.dense["bias"][:, 1] = np.finfo(np.float32).min

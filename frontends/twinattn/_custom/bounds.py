@@ -4,25 +4,26 @@ A value that depends on i alone or on j alone has exact bounds. The rules below 
 is none the bounds are the whole kind's, so the tile stays undecided and its pairs are looked at one by one.
 """
 
-from functools import reduce
+import operator
+from functools import partial, reduce
 from typing import Any
 
 from twinattn._custom.graph import Graph, Node, graph_of, replay
 from twinattn._custom.values import Expr, Tape, apply, select
 
 # Integers are bounded in int64, where int32 arithmetic cannot overflow.
-Interval = tuple[Any, Any]
+Interval = tuple[Any, ...]
 
 _WHOLE = {"bool": (False, True), "int32": (-(1 << 31), (1 << 31) - 1), "int64": (-(1 << 63), (1 << 63) - 1)}
 
 
 def _hull(*values: Expr) -> Interval:
     if values[0].kind == "bool":
-        return reduce(Expr.__and__, values), reduce(Expr.__or__, values)
-    return tuple(reduce(lambda x, y, end=end: apply(end, x, y), values) for end in ("minimum", "maximum"))  # type: ignore[misc]
+        return reduce(operator.and_, values), reduce(operator.or_, values)
+    return tuple(reduce(partial(apply, end), values) for end in ("minimum", "maximum"))
 
 
-def _logical(operation: str, x: Interval, y: Interval) -> Interval | None:
+def _logical(operation: str, x: Interval, y: Interval) -> Interval:
     if operation in ("bitwise_and", "bitwise_or"):
         return apply(operation, x[0], y[0], at_least="bool"), apply(operation, x[1], y[1], at_least="bool")
     if operation == "bitwise_xor":

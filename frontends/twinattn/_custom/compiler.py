@@ -54,7 +54,9 @@ def _walk(launch: Launch, names: list[str]) -> Iterator[tuple[tuple[int, ...], A
 def compile_kernel(launch: Launch, architecture: str) -> Binary:
     kernel, nvidia = kernel_of(launch), architecture.startswith("sm_")
     names: list[str] = kernel.arg_names
-    constants = {(names.index(name),): value for name, value in constants_of(launch).items()}
+    constants: dict[tuple[int, ...], Any] = {
+        (names.index(name),): value for name, value in constants_of(launch).items()
+    }
     hints = {}
     for path, leaf in _walk(launch, names):
         if leaf is None:
@@ -71,7 +73,7 @@ def compile_kernel(launch: Launch, architecture: str) -> Binary:
     declared = re.search(rf"define [^\n]*@{about.name}\((.*)", compiled.asm["llir"])
     found = len(re.findall(r"%\d+", declared[1])) if declared else None
     expected = parameter_count(leaf for _, leaf in _walk(launch, names))
-    if found != expected or getattr(about, "global_scratch_size", 0):
+    if found != expected or getattr(about, "global_scratch_size", None):
         raise RuntimeError(
             f"custom_attention: Triton {triton.__version__} gave {launch.kernel} {found} parameters where "
             f"{expected} and no scratch were expected: pip install 'triton==3.6.*'"

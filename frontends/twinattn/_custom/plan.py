@@ -3,9 +3,8 @@
 import hashlib
 import importlib.util
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from functools import cache as once
-from itertools import repeat
 from pathlib import Path
 
 from twinattn._custom import cache
@@ -17,6 +16,8 @@ from twinattn._custom.tilings import shared_memory, smaller
 
 _ZERO, _LAUNCH = range(2)
 _binaries: dict[str, Binary] = {}
+# Triton parses Python source, which Python 3.11 cannot do on two threads at once.
+_compiling = threading.Lock()
 
 
 @once
@@ -37,25 +38,23 @@ def _key(launch: Launch, architecture: str) -> str:
     return hashlib.sha256(_toolchain() + repr(described).encode()).hexdigest()
 
 
-def _compile(key: str, launch: Launch, architecture: str) -> None:
+def _compile(key: str, launch: Launch, architecture: str) -> Binary:
     if os.environ.get("TRITON_INTERPRET") == "1":
         raise RuntimeError("custom_attention: Triton cannot compile for a GPU while TRITON_INTERPRET is 1")
     from twinattn._custom.compiler import compile_kernel
 
-    _binaries[key] = compile_kernel(launch, architecture)
-    cache.store(key, _binaries[key])
+    binary = compile_kernel(launch, architecture)
+    cache.store(key, binary)
+    return binary
 
 
-def binaries_of(launches: list[Launch], architecture: str) -> list[tuple[str, Binary]]:
-    """Each with its key. Those that no cache holds are compiled side by side."""
-    keys = [_key(launch, architecture) for launch in launches]
-    for key in keys:
-        if key not in _binaries and (binary := cache.load(key)):
-            _binaries[key] = binary
-    if missing := {key: launch for key, launch in zip(keys, launches, strict=True) if key not in _binaries}:
-        with ThreadPoolExecutor(len(missing)) as pool:
-            list(pool.map(_compile, missing, missing.values(), repeat(architecture)))
-    return [(key, _binaries[key]) for key in keys]
+def _binary_of(launch: Launch, architecture: str) -> tuple[str, Binary]:
+    """Also returns its key."""
+    key = _key(launch, architecture)
+    with _compiling:
+        if key not in _binaries:
+            _binaries[key] = cache.load(key) or _compile(key, launch, architecture)
+    return key, _binaries[key]
 
 
 def fitting_launches(call: Call) -> list[tuple[Launch, str, Binary]]:
@@ -63,7 +62,7 @@ def fitting_launches(call: Call) -> list[tuple[Launch, str, Binary]]:
     tilings, limit = call.kernels(), shared_memory(call.architecture)
     while True:
         launches = call.launches(tilings)
-        binaries = binaries_of(launches, call.architecture)
+        binaries = [_binary_of(launch, call.architecture) for launch in launches]
         needs = {binary.name: binary.shared_bytes for _, binary in binaries}
         kernel = next((name for name in tilings if needs.get(name, 0) > limit), None)
         if kernel is None:

@@ -113,7 +113,7 @@ def _finish(context: Any) -> None:
 
 
 def record(score_fn: Any, mask_fn: Any, arrays: Sequence[tuple[str, int]]) -> Any:
-    calls = []
+    calls: list[Any] = []
     for function, leading in ((score_fn, ["real"]), (mask_fn, [])):
         if function is None:
             calls.append(None)
