@@ -106,6 +106,14 @@ def test_a_graph_break_in_a_function_changes_neither_results_nor_errors():
             torch.compile(model, backend="eager")(mask_fn)
 
 
+def test_a_whole_graph_says_why_a_function_cannot_be_traced():
+    q, k, v, ids = inputs("cpu")
+    torch._dynamo.reset()
+    compiled = torch.compile(custom_attention, backend="eager", fullgraph=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"cannot trace mask_fn.*passed in `arrays`"):
+        compiled(q, k, v, mask_fn=lambda b, h, i, j: ids[b, i] == ids[b, j])
+
+
 def test_opcheck():
     q, k, v, ids = inputs("cpu", 9)
     forward, backward = (

@@ -1,7 +1,7 @@
 """Traces a user's functions inside `torch.compile`. Importing this file imports Dynamo.
 
 Dynamo has to run them itself, to guard on all that they close over, but it follows operators on tensors only.
-So they get scalar tensors. While the graph is still being built, the nodes that they added are replayed on
+So they get tiny tensors. While the graph is still being built, the nodes that they added are replayed on
 traced values and removed, which leaves the trace as a constant.
 """
 
@@ -24,7 +24,8 @@ _DTYPES = {"bool": torch.bool, "int32": torch.int32, "int64": torch.int64, "real
 @torch.compiler.allow_in_graph
 def _read(kind: str, position: int, *indices: Any, axis: int | None = None) -> Tensor:
     """Stands for an argument, for an element of it, or for its size along `axis`."""
-    return torch.empty((), dtype=_DTYPES[kind], device="cpu")
+    # Indexing another tensor with one of rank 0 would ask for its value, and fail before we could say why.
+    return torch.empty(1, dtype=_DTYPES[kind], device="cpu")
 
 
 @torch.compiler.allow_in_graph
