@@ -32,6 +32,7 @@ template <int kHeadSize, bool kGeneral> struct Bucket;
 template <> struct Bucket<64, false> {
   using Full   = ForwardTiling<64, 64, 3, 128, 4, false>;
   using Banded = Full;
+  using Short  = ForwardTiling<64, 64, 2, 128, 4, true>;
   using All    = BackwardTiling<64, 64, 128, 2>;
   using DkDv   = BackwardTiling<64, 64, 128, 4>;
   using Dq     = BackwardTiling<64, 64, 128, 4, 2>;
@@ -39,11 +40,13 @@ template <> struct Bucket<64, false> {
 template <> struct Bucket<96, false> {
   using Full   = ForwardTiling<96, 96, 2, 128, 3, true>;
   using Banded = Full;
+  using Short  = ForwardTiling<96, 96, 2, 128, 3, true>;
   using All    = BackwardTiling<96, 96, 80, 2>;
 };
 template <> struct Bucket<128, false> {
   using Full   = ForwardTiling<128, 128, 2, 128, 2, true>;
   using Banded = Full;
+  using Short  = ForwardTiling<128, 128, 2, 128, 2, true>;
   using All    = BackwardTiling<128, 128, 80, 2>;
   using DkDv   = BackwardTiling<128, 128, 80, 3>;
   using Dq     = BackwardTiling<128, 128, 128, 2>;
@@ -51,12 +54,14 @@ template <> struct Bucket<128, false> {
 template <> struct Bucket<192, false> {
   using Full   = ForwardTiling<192, 128, 2, 128, 2, false>;
   using Banded = Full;
+  using Short  = Full;
   using DkDv   = BackwardTiling<192, 128, 48, 4>;
   using Dq     = BackwardTiling<192, 128, 96, 2>;
 };
 template <> struct Bucket<256, false> {
   using Full   = ForwardTiling<256, 256, 2, 80, 2, false>;
   using Banded = Full;
+  using Short  = Full;
   using Dk     = BackwardTiling<256, 256, 48, 2>;
   using Dv     = BackwardTiling<256, 256, 48, 3>;
   using Dq     = BackwardTiling<256, 256, 48, 2>;
@@ -65,6 +70,7 @@ template <> struct Bucket<256, false> {
 template <> struct Bucket<64, true> {
   using Full   = ForwardTiling<64, 64, 2, 128, 4, false>;
   using Banded = Full;
+  using Short  = Full;
   using All    = BackwardTiling<64, 64, 96, 3>;
   using DkDv   = BackwardTiling<64, 64, 96, 4>;
   using Dq     = BackwardTiling<64, 64, 96, 4>;
@@ -72,6 +78,7 @@ template <> struct Bucket<64, true> {
 template <> struct Bucket<128, true> {
   using Full   = ForwardTiling<128, 128, 2, 96, 3, false>;
   using Banded = Full;
+  using Short  = Full;
   using All    = BackwardTiling<128, 128, 64, 2>;
   using DkDv   = BackwardTiling<128, 128, 64, 4>;
   using Dq     = BackwardTiling<128, 128, 96, 3>;
@@ -79,6 +86,7 @@ template <> struct Bucket<128, true> {
 template <> struct Bucket<256, true> {
   using Full   = ForwardTiling<256, 256, 2, 64, 2, false>;
   using Banded = Full;
+  using Short  = Full;
   using Dk     = BackwardTiling<256, 256, 48, 2>;
   using Dv     = BackwardTiling<256, 256, 48, 3>;
   using Dq     = BackwardTiling<256, 256, 48, 2>;
