@@ -1,7 +1,7 @@
 """A native op's description, from which each frontend derives its calls, gradients, vmap and sharding."""
 
-import math
 import ctypes
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
