@@ -28,11 +28,12 @@ try() {
 }
 
 for framework in torch jax; do
-  "$python" -m venv "$framework"
-  try "$framework" "$framework" "twinattn[$framework] @ file://$sdist"
-  [[ -d wheels ]] || "$framework/bin/pip" wheel -q --no-deps --wheel-dir wheels "twinattn @ file://$sdist"
-  try "$framework" "$framework" wheels/*.whl
-  try "$framework" "$framework" "$checkout"
+  environment=$framework-alone
+  "$python" -m venv "$environment"
+  try "$environment" "$framework" "twinattn[$framework] @ file://$sdist"
+  [[ -d wheels ]] || "$environment/bin/pip" wheel -q --no-deps --wheel-dir wheels "twinattn @ file://$sdist"
+  try "$environment" "$framework" wheels/*.whl
+  try "$environment" "$framework" "$checkout"
 done
 
 if [[ $release ]]; then
