@@ -6,13 +6,13 @@ def pytest_suite(name, folders, deps):
     Args:
       name: of the suite.
       folders: in this package.
-      deps: what the tests import.
+      deps: the tests, and what they import.
     """
     for target, marks, tags in ((name + "_test", "not gpu", []), (name + "_gpu_test", "gpu", ["gpu", "exclusive"])):
         native.py_test(
             name = target,
             size = "large",
-            srcs = ["//bazel:run_pytest.py"] + native.glob([folder + "/**/*.py" for folder in folders]),
+            srcs = ["//bazel:run_pytest.py"],
             main = "//bazel:run_pytest.py",
             args = ["-m", "'%s and not slow'" % marks] + [native.package_name() + "/" + f for f in folders],
             data = ["//:pyproject.toml"],

@@ -9,11 +9,13 @@ def require_framework(name: str, oldest: tuple[int, int], module: str = "") -> N
     """Raises unless the framework and our compiled module are both there."""
     advice = f"pip install '{name}>={oldest[0]}.{oldest[1]}'"
     try:
-        version = importlib.import_module(name).__version__
+        version = getattr(importlib.import_module(name), "__version__", None)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise ModuleNotFoundError(f"twinattn.{module or name} needs {name}: {advice}", name=name) from None
+        version = None
+    if version is None:  # absent, or only a folder of that name in the working directory
+        raise ModuleNotFoundError(f"twinattn.{module or name} needs {name}: {advice}", name=name)
     if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < oldest:
         raise ImportError(f"twinattn.{module or name} needs a newer {name} than {version}: {advice}")
     require_kernels()

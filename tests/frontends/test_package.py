@@ -55,6 +55,13 @@ def test_an_old_framework_is_refused(frontend):
         require_framework(frontend.name, (99, 0))
 
 
+def test_a_folder_named_after_a_missing_framework_is_not_taken_for_it(tmp_path, monkeypatch):
+    (tmp_path / "absent_framework").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="needs absent_framework: pip install"):
+        require_framework("absent_framework", (1, 0))
+
+
 def test_a_newer_ffi_than_jaxlib_offers_is_refused(monkeypatch):
     pytest.importorskip("jax")
     launch = importlib.import_module("twinattn.jax._launch")
