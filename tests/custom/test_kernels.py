@@ -51,7 +51,8 @@ def test_in_the_interpreter():
     pytest.importorskip("torch")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("interpreted.py")]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout.splitlines()[-1], done.stdout
 
 
 @pytest.mark.slow
