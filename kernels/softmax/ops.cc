@@ -1,5 +1,7 @@
 #include "kernels/softmax/ops.h"
 
+#include <sys/mman.h>
+
 #include <cfloat>
 #include <cmath>
 
@@ -53,6 +55,17 @@ void describe_rows(const Tensor* const (&tensors)[kQuery], Params& p) {
   std::reverse(p.axes, p.axes + p.axis_count);
 }
 
+// An allocator maps a result this large afresh, and faulting it in 4 KB at a time takes longer than the
+// softmax. The advice changes no contents, and a system that ignores it loses nothing.
+void prefer_huge_pages(const Tensor& result) {
+  constexpr uintptr_t kHugePage = 2 << 20, kFreshlyMapped = 32 << 20;
+  const uintptr_t bytes = result.size() * size_of(result.dtype),
+                  begin = reinterpret_cast<uintptr_t>(result.data);
+  if (bytes < kFreshlyMapped) return;
+  const uintptr_t first = round_up(begin, kHugePage);
+  madvise(reinterpret_cast<void*>(first), (begin + bytes - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 void run(Pass pass, const Tensor& input, const Tensor* second, const Tensor& output,
          const Arguments& arguments, Context& context) {
   Params p{};
@@ -81,6 +94,7 @@ void run(Pass pass, const Tensor& input, const Tensor* second, const Tensor& out
   if constexpr (gpu::kBuilt) {
     if (context.on_gpu()) return run_on_gpu(pass, p, context);
   }
+  if (!context.sizing) prefer_huge_pages(output);
   cpu::with_isa([&](auto isa) { run_on_cpu<isa()>(pass, p, context); });
 }
 
