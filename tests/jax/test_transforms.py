@@ -176,3 +176,18 @@ def test_twinattn_check_raises_inside_loops_too(device, monkeypatch):
     ):
         run(q, integers(S, 1, -1, 3)).block_until_ready()
     jax.clear_caches()
+
+
+def test_numpy_integers_are_never_wrapped_to_32_bits():
+    q, k, v = qkv()
+    ids = np.tile(np.arange(S, dtype=np.int64) // 2, (B, 1))
+    with jax.enable_x64(False):
+        assert_same(
+            tw.attention(q, k, v, segment_ids=ids), tw.attention(q, k, v, segment_ids=jnp.asarray(ids))
+        )
+        with pytest.raises(ValueError, match=r"segment_ids must fit int32 unless .* got 4294967296"):
+            tw.attention(q, k, v, segment_ids=ids << 32)
+        assert_same(
+            tw.attention(q, k, v, q_offset=np.array(1), causal=True),
+            tw.attention(q, k, v, q_offset=1, causal=True),
+        )

@@ -37,6 +37,8 @@ class Checker(ABC):
     # The framework's stand-ins for Python numbers while it traces.
     symbolic_ints: tuple[type, ...] = ()
     symbolic_floats: tuple[type, ...] = ()
+    # Whether Python itself runs the checks, and not Dynamo.
+    eager = True
 
     def __init__(self, function: str) -> None:
         self.function = function
@@ -145,7 +147,11 @@ class Checker(ABC):
     ) -> float:
         kinds = (float, int, Real, *self.symbolic_ints, *self.symbolic_floats)
         # Dynamo shows a NumPy scalar as an array of rank 0.
-        is_scalar = isinstance(value, kinds) or (not self.is_array(value) and getattr(value, "ndim", 1) == 0)
+        is_scalar = isinstance(value, kinds) or (
+            not self.is_array(value)
+            and getattr(value, "ndim", 1) == 0
+            and not (self.eager and type(value).__name__.startswith(("bool", "complex", "str", "bytes")))
+        )
         if isinstance(value, bool) or not is_scalar:
             self.wrong_type(f"{name} must be a number, got {self.kind_of(value)}")
         number = float(value)

@@ -22,7 +22,15 @@ class JaxChecker(Checker):
         return isinstance(value, (jax.Array, np.ndarray))
 
     def adopt(self, name: str, array: Any) -> jax.Array:
-        return array if isinstance(array, jax.Array) else jnp.asarray(array)
+        if isinstance(array, jax.Array):
+            return array
+        # Unless x64 is on, jnp.asarray wraps what does not fit 32 bits, and two segment ids could become one.
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if array.dtype.kind in "iu" and dtype != array.dtype:
+            wrapped = array[array.astype(dtype) != array]
+            if wrapped.size:
+                self.wrong_value(f"{name} must fit {dtype} unless jax_enable_x64 is set, got {wrapped[0]}")
+        return jnp.asarray(array)
 
     def cast(self, array: jax.Array, dtype: str) -> jax.Array:
         return array.astype(dtype)

@@ -58,7 +58,7 @@ def attention(
         q, k, v, bias = autocast(q), autocast(k), autocast(v), autocast_bias(bias)
     arguments = (q, k, v, q_lengths, kv_lengths, segment_ids, mask, bias, alibi_slopes, sinks)
     options = (scale, causal, window, q_offset, softcap, dropout, return_lse, deterministic, backend, layout)
-    signature, repeat = _PADDED_CALLS.find(arguments, options)
+    signature, repeat = _PADDED_CALLS.find(arguments, options, window)
     if repeat:
         return repeat(arguments)
     check = TorchChecker("attention")
@@ -130,7 +130,7 @@ def attention_varlen(
         max_seqlen_q,
         max_seqlen_k,
     )
-    signature, repeat = _VARLEN_CALLS.find(arguments, options)
+    signature, repeat = _VARLEN_CALLS.find(arguments, options, window)
     if repeat:
         return repeat(arguments)
     check = TorchChecker("attention_varlen")
@@ -198,7 +198,7 @@ def attention_qkvpacked(
         layout,
         axis,
     )
-    signature, repeat = _QKVPACKED_CALLS.find(arguments, options)
+    signature, repeat = _QKVPACKED_CALLS.find(arguments, options, window)
     if repeat:
         return repeat(arguments)
     check = TorchChecker("attention_qkvpacked")

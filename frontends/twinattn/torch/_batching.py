@@ -36,6 +36,12 @@ def run_mapped(
             overload(**call_at(index), **numbers)
         return None, None
 
+    if count == 0:
+        # One call on zeros, the sums of nothing, gives the shapes and keeps the graph.
+        zeros = {name: t.sum(0, dtype=t.dtype) if name in mapped else t for name, t in tensors.items()}
+        results = [result[None][:0] for result in operator.dispatch(zeros, numbers, wanted).values()]
+        return results, [0] * len(results)
+
     axes = op.axes(call_at(0), numbers)
     for name, size in missing_positions(op, call_at(0), axes).items():
         tensors[name] = torch.arange(size, device=tensors["seed"].device)

@@ -34,6 +34,9 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
     if is_observed():
         return False
     for tensor in tensors:
-        if type(tensor) not in ORDINARY_TYPES or not _has_storage(tensor) or tensor.is_neg():
+        if type(tensor) not in ORDINARY_TYPES or not _has_storage(tensor):
+            return False
+        # These are not what their memory holds until the dispatcher writes them out.
+        if tensor.is_neg() or tensor._is_zerotensor():
             return False
     return tensor.is_cuda or tensor.is_cpu

@@ -11,7 +11,7 @@ from torch import Tensor
 from twinattn._ops.attention_checks import returned
 from twinattn._ops.op import Numbers
 from twinattn.torch._autograd import record
-from twinattn.torch._eager import ORDINARY_TYPES, is_observed
+from twinattn.torch._eager import ORDINARY_TYPES, is_observed, is_plain
 from twinattn.torch._launch import Launch, Tensors, remember
 from twinattn.torch._operator import Operator
 
@@ -25,12 +25,16 @@ class Repeats:
         self.operator, self.names = operator, names.split()
         self.known: dict[Signature, Repeat] = {}
 
-    def find(self, arguments: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Signature, "Repeat | None"]:
+    def find(
+        self, arguments: tuple[Any, ...], options: tuple[Any, ...], window: Any = None
+    ) -> tuple[Signature, "Repeat | None"]:
         """A signature holds all that the checks and the launch look at. None is never remembered."""
         if is_observed():
             return None, None
         # The types tell 1 from 1.0 and True, as the checks do.
         parts: list[Any] = [options, *map(type, options)]
+        if isinstance(window, tuple):
+            parts += map(type, window)
         try:
             for value in arguments:
                 if value is None:
@@ -53,7 +57,7 @@ class Repeats:
         wanted: tuple[str, ...] = (),
     ) -> Any:
         """Makes a checked call, and remembers it if the checks passed its tensors on as they were."""
-        if signature is not None:
+        if signature is not None and is_plain(tensors.values()):
             given = {
                 name: value for name, value in zip(self.names, arguments, strict=True) if value is not None
             }
