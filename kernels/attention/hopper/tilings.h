@@ -6,24 +6,26 @@
 namespace twinattn::attention::hopper {
 
 template <int kD, int kDv, int kGroups, int kKeyCount, int kStageCount, bool kHoldsQueries,
-          bool kRotates = true, bool kF = true, int kP = 0>
+          bool kRotates = true, bool kOverlaps = true, int kPolynomialPeriod = 0>
 struct ForwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kWarpgroups = kGroups;  // of 64 queries each
-  static constexpr int kPoly = kP, kKeys = kKeyCount, kStages = kStageCount;
+  static constexpr int kKeys = kKeyCount, kStages = kStageCount;
   // Spares shared memory's bandwidth and frees q's buffer early, where registers allow.
   static constexpr bool kQueriesInRegisters = kHoldsQueries;
-  static constexpr bool kTakesTurns = kRotates, kFences = kF;
+  // See sm90::Turns and sm90::SchedulingFence.
+  static constexpr bool kTakesTurns = kRotates, kFences = kOverlaps;
+  static constexpr int kPoly = kPolynomialPeriod;
 };
 
 template <int kD, int kDv, int kRows, int kStageCount, int kHeld = 0, bool kRotates = true,
-          bool kFirst = false, bool kF = false>
+          bool kDqBeforeDk = false, bool kOverlaps = false>
 struct BackwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kStreamed = kRows, kStages = kStageCount;
   // 1 keeps the held v or dout in registers, and 2 the held k or q as well.
   static constexpr int kHeldInRegisters = kHeld;
-  static constexpr bool kTakesTurns = kRotates, kDqFirst = kFirst, kFences = kF;
+  static constexpr bool kTakesTurns = kRotates, kDqFirst = kDqBeforeDk, kFences = kOverlaps;
 };
 
 // clang-format off
