@@ -218,7 +218,7 @@ struct Forward {
         view.add_terms(scores, a_.scaling, head, __any_sync(sm90::kAllLanes, tile.partial));
       }
       if (clipped) view.hide_out_of_range(scores);
-      const bool moved = softmax_.template absorb<!kOpensItem, Tiling::kPoly>(scores, a_.scaling);
+      const bool moved = softmax_.template absorb<!kOpensItem>(scores, a_.scaling);
       if (kGeneral && p.dropout) {
         view.draw_dropout(head.pattern, [&](int e, bool kept) { scores[e] = kept ? scores[e] : 0; });
       }

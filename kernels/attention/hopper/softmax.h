@@ -5,15 +5,6 @@
 
 namespace twinattn::attention::hopper {
 
-// 2^x to 1e-4 on the multiply-add units, for when the exponential unit is the bound. -inf gives 0.
-TWINATTN_DEVICE float polynomial_exp2(float x) {
-  constexpr float kRounder = 12582912 + 127;
-  asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(x));
-  const float rounded = x + kRounder, f = x - (rounded - kRounder);
-  return fmaf(fmaf(fmaf(0.05517167f, f, 0.24261113f), f, 0.69326099f), f, 0.99992807f) *
-         __int_as_float(__float_as_int(rounded) << 23);
-}
-
 // The running softmax of a thread's two rows.
 //
 // The reference that scores are measured from need not be their exact maximum. It moves only when a score
@@ -23,14 +14,13 @@ class RunningSoftmax {
 
  public:
   // Turns scores into unnormalised weights. Returns whether the output so far must now be rescale()d.
-  template <bool kMayKeepReference, int kPoly = 0, int kCount>
+  template <bool kMayKeepReference, int kCount>
   TWINATTN_DEVICE bool absorb(float (&scores)[kCount], const Scaling& scaling) {
     const bool moves = !kMayKeepReference || passes_limit(scores);
     if (moves) move_reference(scores, scaling);
 #pragma unroll
     for (int e = 0; e < kCount; ++e) {
-      const float x = fmaf(scores[e], scaling.unit_log2e, offset_[row_of(e)]);
-      scores[e] = kPoly > 0 && e % (kPoly + !kPoly) == 1 ? polynomial_exp2(x) : gpu::fast_exp2(x);
+      scores[e] = gpu::fast_exp2(fmaf(scores[e], scaling.unit_log2e, offset_[row_of(e)]));
     }
 #pragma unroll
     for (int e = 0; e < kCount; ++e) sum_[row_of(e)] += scores[e];

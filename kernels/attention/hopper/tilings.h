@@ -6,7 +6,7 @@
 namespace twinattn::attention::hopper {
 
 template <int kD, int kDv, int kGroups, int kKeyCount, int kStageCount, bool kHoldsQueries,
-          bool kRotates = true, bool kOverlaps = true, int kPolynomialPeriod = 0>
+          bool kRotates = true, bool kOverlaps = true>
 struct ForwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kWarpgroups = kGroups;  // of 64 queries each
@@ -15,7 +15,6 @@ struct ForwardTiling {
   static constexpr bool kQueriesInRegisters = kHoldsQueries;
   // See sm90::Turns and sm90::SchedulingFence.
   static constexpr bool kTakesTurns = kRotates, kFences = kOverlaps;
-  static constexpr int kPoly = kPolynomialPeriod;
 };
 
 template <int kD, int kDv, int kRows, int kStageCount, int kHeld = 0, bool kRotates = true,
@@ -28,6 +27,10 @@ struct BackwardTiling {
   static constexpr bool kTakesTurns = kRotates, kDqFirst = kDqBeforeDk, kFences = kOverlaps;
 };
 
+// Forward, Full serves calls with no window or causal mask, Banded the others, and Short any call for which
+// their tiles would be mostly padding. Backward, each name is a pass of `Computes`. The sizes are the largest
+// that fit the registers and 227 KB of shared memory; the general kernels keep registers spare for the bias.
+// They have not been timed against each other.
 // clang-format off
 template <int kHeadSize, bool kGeneral> struct Bucket;
 
