@@ -28,9 +28,9 @@ struct BackwardTiling {
 };
 
 // Forward, Full serves calls with no window or causal mask, Banded the others, and Short any call for which
-// their tiles would be mostly padding. Backward, each name is a pass of `Computes`. The sizes are the largest
-// that fit the registers and 227 KB of shared memory; the general kernels keep registers spare for the bias.
-// They have not been timed against each other.
+// their tiles would be mostly padding. Backward, each name is a pass of `Computes`. The sizes are bounded by
+// registers and 227 KB of shared memory, and the general kernels keep registers spare for the bias. Within
+// those bounds, the choices have not been timed against each other.
 // clang-format off
 template <int kHeadSize, bool kGeneral> struct Bucket;
 
