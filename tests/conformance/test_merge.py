@@ -25,7 +25,9 @@ def test_merged_parts_equal_the_whole(target, features):
         ]
         return api.merge_attention([out for out, _ in parts], [lse for _, lse in parts])
 
-    assert_accurate(target.run(case, in_parts), expect(case))
+    # Merging has one GPU kernel, the portable one.
+    merged_by = "portable" if target.on_gpu else "cpu"
+    assert_accurate(target.run(case, in_parts, also_served_by=[merged_by]), expect(case))
 
 
 def merge(frontend, outs, lses):

@@ -44,12 +44,12 @@ def why_unavailable(backend):
 
 
 @contextlib.contextmanager
-def served_by(backend):
-    """Asserts that this backend, and no other, runs inside the block. In JAX, read the results inside it."""
+def served_by(*backends):
+    """Asserts that these backends, and no other, run inside the block. In JAX, read the results inside it."""
     before = _native().calls_served()
     yield
     ran = [name for name, count in _native().calls_served().items() if count > before[name]]
-    assert ran == [backend], f"expected the {backend} backend to run, but {ran or 'none'} did"
+    assert set(ran) == set(backends), f"expected {backends} to run, but {ran or 'none'} did"
 
 
 @dataclass
@@ -69,14 +69,14 @@ class Target:
     def case(self, features="plain", **sizes):
         return cases.make(self.shape(**sizes), self.dtype, features)
 
-    def run(self, case, function="attention", wrt=None):
+    def run(self, case, function="attention", wrt=None, also_served_by=()):
         """Returns "out", "lse" and, if the case has a cotangent, "d" + name for each name in `wrt`."""
         cotangents = case.get("dout"), case.get("dlse")
         if wrt is None:
             has_loss = any(cotangent is not None for cotangent in cotangents)
             wrt = [name for name in DIFFERENTIABLE if has_loss and case.get(name) is not None]
         arguments = {"return_lse": True, "backend": self.backend} | without(case, "dout", "dlse")
-        with served_by(self.backend):
+        with served_by(self.backend, *also_served_by):
             results, gradients = self.frontend.vjp(function, arguments, cotangents, wrt)
         return dict(zip(("out", "lse"), results, strict=False)) | {f"d{n}": g for n, g in gradients.items()}
 
