@@ -93,8 +93,9 @@ def test_invalid_boundaries(device, frontend, function, fault, monkeypatch):
     cu, text = INVALID[fault]
     if device != "cpu":
         out = convert_invalid(frontend, function, cu)
-        last = out[5] if function == "thd_to_bshd" else out[12:]
-        assert (last == 1).all() and np.isnan(out).any()
+        length = cu[-1] - cu[-2]
+        last = out[5] if function == "thd_to_bshd" else out[-length:]
+        assert (last[:length] == 1).all() and not last[length:].any() and np.isnan(out).any()
         if fault == "too long":
             assert np.isnan(out[1] if function == "thd_to_bshd" else out[2:8]).all()
         monkeypatch.setenv("TWINATTN_CHECK", "1")
