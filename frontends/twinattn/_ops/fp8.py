@@ -36,12 +36,23 @@ def scale_for(xp: Any, amax: Array, fp8: Format) -> Array:
     return xp.where(amax == 0, 1, xp.full_like(amax, _limits(fp8)[0]) / bounded)
 
 
+def _power_below(xp: Any, magnitude: Array, least: float) -> Array:
+    """The largest of `least` times 1, 2, ... 2^31 that `magnitude` reaches, or else `least`.
+
+    Masking the exponent's bits is shorter, but PyTorch 2.11 cannot `vmap` a view as another type.
+    """
+    power = xp.full_like(magnitude, least)
+    for factor in (65536, 256, 16, 4, 2):
+        larger = power * factor
+        power = xp.where(magnitude >= larger, larger, power)
+    return power
+
+
 def quantize(xp: Any, x: Array, scale: Array, fp8: Format) -> Array:
     """`x * scale`, saturated and rounded to nearest even. `x` and the result are float32."""
     largest, smallest_normal, epsilon = _limits(fp8)
     scaled = xp.clip(x * scale, -largest, largest)
-    power = (scaled.view(xp.int32) & 0x7F800000).view(xp.float32)  # the exponent alone
-    spacing = xp.clip(power, smallest_normal, None) * epsilon
+    spacing = _power_below(xp, xp.abs(scaled), smallest_normal) * epsilon
     return xp.round(scaled / spacing) * spacing
 
 
