@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import twinattn.torch as tw
-from tests.torch.calls import B, D, H, S, assert_same, qkv
+from tests.torch.calls import B, D, H, Recorder, S, assert_same, normal, qkv
 
 
 @pytest.mark.parametrize("window", [(1.0, 0), (1, False)])
@@ -75,3 +75,63 @@ def test_append_moves_tokens_within_a_cache(device, route):
 
     (torch.compile(shift, backend="aot_eager", fullgraph=True) if route == "compiled" else shift)(*caches)
     assert_same(caches, expected)
+
+
+def attend_again(q, k, v, bias):
+    """Its backward pass has run before, with contiguous cotangents for every result and input."""
+
+    def attend(q, k, v, bias):
+        return tw.attention(q, k, v, bias=bias, return_lse=True, deterministic=True)
+
+    inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v, bias)]
+    results = attend(*inputs)
+    torch.autograd.grad(results, inputs, [torch.ones_like(result) for result in results])
+    return attend(q, k, v, bias)
+
+
+def transposed(x):
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+COTANGENTS = {
+    "the same": lambda dout, dlse: (dout, dlse),
+    "strided": lambda dout, dlse: (transposed(dout), dlse[:1].expand_as(dlse)),
+    "negated lazily": lambda dout, dlse: (torch._neg_view(dout), dlse),
+    "zeros at an offset": lambda dout, dlse: (
+        torch._efficientzerotensor((2, *dout.shape), dtype=dout.dtype, device=dout.device)[1],
+        dlse,
+    ),
+    "out alone": lambda dout, dlse: (dout, None),
+    "lse alone": lambda dout, dlse: (None, dlse),
+}
+
+
+@pytest.mark.parametrize("variables", [(0, 1, 2, 3), (1,), (3,)], ids=str)
+@pytest.mark.parametrize("change", COTANGENTS)
+def test_a_backward_pass_unlike_the_last(device, change, variables):
+    inputs = [*qkv(device), normal(device, B, H, S, S)]
+    wanted = [inputs[index].requires_grad_() for index in variables]
+    results = attend_again(*inputs)
+    pairs = zip(results, COTANGENTS[change](*map(torch.randn_like, results)), strict=True)
+    used, cotangents = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+    with Recorder() as recorder:
+        expected = torch.autograd.grad(used, wanted, cotangents, retain_graph=True)
+    assert len(recorder.ours()) == 1
+    for _ in range(2):
+        assert_same(torch.autograd.grad(used, wanted, cotangents, retain_graph=True), expected)
+
+
+def test_saved_tensors_are_read_as_they_come_back(device):
+    inputs = [tensor.requires_grad_() for tensor in (*qkv(device), normal(device, B, H, S, S))]
+
+    def gradients(results):
+        return torch.autograd.grad(results, inputs, [torch.ones_like(result) for result in results])
+
+    expected = gradients(attend_again(*inputs))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), transposed):
+        results = attend_again(*inputs)
+    assert_same(gradients(results), expected)
+    results = attend_again(*inputs)
+    inputs[2].data = inputs[2].data[:, :-1].clone()
+    with pytest.raises(ValueError, match="v must have shape"):
+        gradients(results)

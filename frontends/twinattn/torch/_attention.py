@@ -60,7 +60,7 @@ def attention(
     options = (scale, causal, window, q_offset, softcap, dropout, return_lse, deterministic, backend, layout)
     signature, repeat = _PADDED_CALLS.find(arguments, options, window)
     if repeat:
-        return repeat(arguments)
+        return repeat.run(arguments)
     check = TorchChecker("attention")
     arrays, numbers = prepare_attention(
         check,
@@ -132,7 +132,7 @@ def attention_varlen(
     )
     signature, repeat = _VARLEN_CALLS.find(arguments, options, window)
     if repeat:
-        return repeat(arguments)
+        return repeat.run(arguments)
     check = TorchChecker("attention_varlen")
     arrays, numbers = prepare_varlen(
         check,
@@ -200,7 +200,7 @@ def attention_qkvpacked(
     )
     signature, repeat = _QKVPACKED_CALLS.find(arguments, options, window)
     if repeat:
-        return repeat(arguments)
+        return repeat.run(arguments)
     check = TorchChecker("attention_qkvpacked")
     arrays, numbers = prepare_qkvpacked(
         check,

@@ -62,7 +62,7 @@ def append_to_cache(
     arguments = (k_cache, v_cache, k, v, starts, page_table, cu_seqlens)
     signature, repeat = _APPENDS.find(arguments, ())
     if repeat and not _moves_tokens(k_cache, v_cache, k, v):
-        repeat(arguments)
+        repeat.run(arguments)
     else:
         tensors = prepare_append(TorchChecker("append_to_cache"), *arguments)
         if signature is not None and _moves_tokens(k_cache, v_cache, k, v):
@@ -99,7 +99,7 @@ def attention_with_cache(
     options = (scale, causal, window, softcap, return_lse, backend)
     signature, repeat = _ATTENTION_CALLS.find(arguments, options, window)
     if repeat:
-        return repeat(arguments)
+        return repeat.run(arguments)
     check = TorchChecker("attention_with_cache")
     arrays, numbers = prepare_cached_attention(
         check,

@@ -18,10 +18,10 @@ _has_storage = torch._C._has_storage
 
 def is_observed() -> bool:
     """Whether a tracer, mode, transform or profiler is active, which sees only what the dispatcher sees."""
-    return bool(
+    return (
         is_compiling()
         or transforms_active()
-        or _dispatch_modes()
+        or _dispatch_modes() > 0
         or _function_modes()
         or _is_tracing()
         or forward_ad._current_level >= 0

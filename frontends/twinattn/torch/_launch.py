@@ -48,13 +48,13 @@ class Launch:
 
         layouts = [(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors.values()]
         described = op.describe(tensors, numbers) if wanted else {}
-        # Each result's shape and type, and an input just like it, if any: `empty_like` is the fastest.
+        # Each result's shape, strides and type, and an input just like it, if any: `empty_like` is fastest.
         self.results = []
         for name in wanted:
             shape, dtype = described[name][0], DTYPES[described[name][1]]
             layout: Any = (shape, contiguous_strides(shape), dtype, self.index)
             twin = next((i for i in range(len(tensors)) if layouts[i] == layout), None)
-            self.results.append((shape, dtype, twin))
+            self.results.append((shape, layout[1], dtype, twin))
             layouts.append(layout)
 
         # Each native tensor's name, source and offset in bytes, then the rest of its description.
@@ -74,15 +74,15 @@ class Launch:
             where = address_of(self.program), _CODES[torch.uint8], self.index
             self.fixed_views["program"] = (*where, (len(self.program),), (1,))
 
-    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns the results."""
         results = []
-        for shape, dtype, twin in self.results:
+        for shape, strides, dtype, twin in self.results:
             if twin is None:
-                results.append(torch.empty(shape, dtype=dtype, device=self.device))
+                results.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
             else:
                 results.append(torch.empty_like(tensors[twin]))
-        sources, views, numbers, index = tensors + results, {**self.fixed_views}, self.numbers, self.index
+        sources, views, numbers, index = tensors + results, self.fixed_views.copy(), self.numbers, self.index
         for name, source, offset, code, device, shape, strides in self.views:
             views[name] = (sources[source].data_ptr() + offset, code, device, shape, strides)
         if self.may_vary and torch.are_deterministic_algorithms_enabled():

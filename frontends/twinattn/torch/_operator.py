@@ -105,7 +105,7 @@ class Operator:
         launch = self.launches.get(key) or remember(
             self.launches, key, Launch(self.op, tensors, numbers, wanted)
         )
-        return dict(zip(wanted, launch(values), strict=True))
+        return dict(zip(wanted, launch.run(values), strict=True))
 
     def dispatch(self, tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> Tensors:
         """Through the functional op."""

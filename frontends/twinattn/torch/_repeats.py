@@ -10,12 +10,27 @@ from torch import Tensor
 
 from twinattn._ops.attention_checks import returned
 from twinattn._ops.op import Numbers
-from twinattn.torch._autograd import record
+from twinattn.torch._autograd import Cotangents, Node, Recorded, apply_node, refuse_derivatives
 from twinattn.torch._eager import ORDINARY_TYPES, is_observed, is_plain
 from twinattn.torch._launch import Launch, Tensors, remember
 from twinattn.torch._operator import Operator
 
 Signature = tuple[Any, ...] | None
+
+
+def _signature(parts: list[Any], values: tuple[Any, ...]) -> Signature:
+    """`parts`, then all that the checks and a launch look at in `values`. None is never remembered."""
+    try:
+        for value in values:
+            if value is None:
+                parts.append(None)
+            elif type(value) in ORDINARY_TYPES and value.data_ptr() and not value.is_neg():
+                parts += value.shape, value.is_contiguous() or value.stride(), value.dtype, value.device
+            else:
+                return None
+    except RuntimeError:  # a sparse, nested or wrapped tensor
+        return None
+    return tuple(parts)
 
 
 class Repeats:
@@ -28,24 +43,16 @@ class Repeats:
     def find(
         self, arguments: tuple[Any, ...], options: tuple[Any, ...], window: Any = None
     ) -> tuple[Signature, "Repeat | None"]:
-        """A signature holds all that the checks and the launch look at. None is never remembered."""
         if is_observed():
             return None, None
         # The types tell 1 from 1.0 and True, as the checks do.
         parts: list[Any] = [options, *map(type, options)]
         if isinstance(window, tuple):
             parts += map(type, window)
+        signature = _signature(parts, arguments)
         try:
-            for value in arguments:
-                if value is None:
-                    parts.append(None)
-                elif type(value) in ORDINARY_TYPES and value.data_ptr() and not value.is_neg():
-                    parts += value.shape, value.stride(), value.dtype, value.device
-                else:
-                    return None, None
-            signature = tuple(parts)
             return signature, self.known.get(signature)
-        except (TypeError, RuntimeError):  # an option that is a list; a sparse, nested or wrapped tensor
+        except (TypeError, RuntimeError):  # an option that is a list or a tensor
             return None, None
 
     def run(
@@ -64,9 +71,8 @@ class Repeats:
             unchanged = len(given) == len(tensors) and all(tensors.get(n) is t for n, t in given.items())
             # A tensor among the options would be kept alive.
             if unchanged and not any(isinstance(option, Tensor) for option in signature[0]):
-                return remember(self.known, signature, Repeat(self.operator, given, numbers, wanted))(
-                    arguments
-                )
+                repeat = remember(self.known, signature, Repeat(self.operator, given, numbers, wanted))
+                return repeat.run(arguments)
         results = self.operator(tensors, numbers, wanted)
         return returned(results) if wanted else None
 
@@ -75,19 +81,66 @@ class Repeat:
     def __init__(
         self, operator: Operator, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...]
     ) -> None:
-        self.operator, self.names, self.numbers, self.wanted = operator, tuple(tensors), numbers, wanted
+        self.node = _RepeatedNode(operator, tuple(tensors), numbers, wanted)
+        self.differentiable = [i for i, name in enumerate(tensors) if operator.op.differentiates(name)]
         self.launch = Launch(operator.op, tensors, numbers, wanted)
-        self.saving_launch: Launch | None = None
+        self.recorded: Recorded | None = None
 
-    def __call__(self, arguments: tuple[Any, ...]) -> Any:
+    def run(self, arguments: tuple[Any, ...]) -> Any:
         tensors = [value for value in arguments if value is not None]
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            named = dict(zip(self.names, tensors, strict=True))
-            if self.operator.needs_graph(named):
-                return returned(record(self.operator, self._run_saving, named, self.numbers, self.wanted))
-        results = self.launch(tensors)
+        if torch.is_grad_enabled():
+            for index in self.differentiable:
+                if tensors[index].requires_grad:
+                    results = apply_node(self.recorded or self._prepare_recording(tensors), *tensors)
+                    return results[0] if len(results) == 1 else results
+        results = self.launch.run(tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _run_saving(self, tensors: Tensors, numbers: Numbers, wanted: tuple[str, ...]) -> Tensors:
-        self.saving_launch = self.saving_launch or Launch(self.operator.op, tensors, numbers, wanted)
-        return dict(zip(wanted, self.saving_launch([*tensors.values()]), strict=True))
+    def _prepare_recording(self, tensors: list[Tensor]) -> Recorded:
+        node, op = self.node, self.node.operator.op
+        named = dict(zip(node.inputs, tensors, strict=True))
+        if op.inference_only:
+            refuse_derivatives(op, named, reverse=True)
+        self.recorded = node, Launch(op, named, node.numbers, node.computed).run
+        return self.recorded
+
+
+class _RepeatedNode(Node):
+    """Remembers backward passes too. A GPU's run on a thread that has just woken, where Python is slowest."""
+
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        # A launch, and which of its results is each argument's gradient.
+        self.known: dict[Signature, tuple[Launch, list[int | None]]] = {}
+
+    def gradients(self, needs: tuple[bool, ...], saved: tuple[Tensor, ...], cotangents: Cotangents) -> Any:
+        if is_observed() or torch.is_grad_enabled():
+            return super().gradients(needs, saved, cotangents)
+        tensors = [*saved]
+        for cotangent in cotangents:
+            if cotangent is not None:
+                if cotangent._is_zerotensor():
+                    return super().gradients(needs, saved, cotangents)
+                tensors.append(cotangent)
+        # Hooks and `.data` can change a saved tensor, so those are looked at again.
+        signature = _signature([needs], saved + cotangents)
+        known = self.known.get(signature) or self._prepare(signature, needs, self.named(saved, cotangents))
+        if known is None:
+            return super().gradients(needs, saved, cotangents)
+        launch, places = known
+        results = launch.run(tensors)
+        return tuple([None if place is None else results[place] for place in places])
+
+    def _prepare(
+        self, signature: Signature, needs: tuple[bool, ...], tensors: Tensors
+    ) -> tuple[Launch, list[int | None]] | None:
+        op = self.operator.op.backward
+        if op is None or signature is None or any(name not in tensors for name in op.inputs):
+            return None
+        if not is_plain(tensors.values()):
+            return None
+        needed = self.needed(needs)
+        wanted = op.gradients_to_compute(needed)
+        places = {name[1:]: place for place, name in enumerate(wanted) if name[1:] in needed}
+        launch = Launch(op, tensors, op.own_numbers(self.numbers), wanted)
+        return remember(self.known, signature, (launch, [None, *map(places.get, self.inputs)]))
