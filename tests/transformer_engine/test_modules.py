@@ -240,3 +240,9 @@ def test_bad_arguments(fused, case, arguments, error, text):
     q, k, v = (torch.from_numpy(case[name]) for name in "qkv")
     with pytest.raises(error, match=f"DotProductAttention: {text}"):
         new_module(fused, SHAPE)(q, k, v, **{"qkv_layout": "bshd_bshd_bshd"} | arguments)
+
+
+def test_split_keys_are_refused(case):
+    q, k, v = (torch.from_numpy(case[name]) for name in "qkv")
+    with pytest.raises(ValueError, match="DotProductAttention: num_splits must be at most 1"):
+        new_module(True, SHAPE)(q, k, v, qkv_format="bshd", num_splits=2)

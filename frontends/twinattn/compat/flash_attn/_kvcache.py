@@ -63,12 +63,14 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes `k` and `v` into the caches from `cache_seqlens` on, then attends to the caches.
 
-    `cache_seqlens` counts `cache_leftpad` but not the new tokens. `num_splits` is a hint that changes
-    nothing: the kernel divides its work by the lengths. Has no gradient.
+    `cache_seqlens` counts `cache_leftpad` but not the new tokens. `num_splits` must be 0, which leaves the
+    choice to the kernel. Has no gradient.
     """
     check = TorchChecker("flash_attn_with_kvcache")
     options = score_options(check, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    check.integer("num_splits", num_splits, 0)
+    if check.integer("num_splits", num_splits, 0):
+        # A fixed count promises a row the same bits in any batch.
+        check.wrong_value(f"num_splits must be 0, since the kernel picks its own splits, got {num_splits}")
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         check.rank(name, check.array(name, tensor, FLOATS), 4, "(B, S, H, D)")
     appends, rotates = k is not None or v is not None, rotary_cos is not None or rotary_sin is not None

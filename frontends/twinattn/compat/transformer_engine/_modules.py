@@ -270,6 +270,8 @@ class DotProductAttention(_Attention):
     ) -> Any:
         """Returns the output with its heads merged. `qkv_layout` overrides `qkv_format`."""
         check = TorchChecker("DotProductAttention")
+        if num_splits is not None and check.integer("num_splits", num_splits, 0) > 1:
+            check.wrong_value(f"num_splits must be at most 1, as the keys are never split, got {num_splits}")
         bias = (core_attention_bias_type, core_attention_bias, alibi_slopes)
         window_size = self.window_size if window_size is None else window_size
         keywords = self._keywords(check, query_layer, window_size, bias, self.softmax_offset)
