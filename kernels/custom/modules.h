@@ -43,54 +43,49 @@ inline void encode_map(void*, void*, const MapShape&) {
 
 #else
 
-using Function = CUfunction;
+using Function = cudaKernel_t;
 
-// Found through the runtime, so that the module loads where there is no driver.
-template <class Signature>
-Signature* driver_function(const char* name) {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found;
-  gpu::check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found), name);
-  if (found != cudaDriverEntryPointSuccess) fail(Fault::runtime, "the NVIDIA driver lacks ", name);
-  return reinterpret_cast<Signature*>(function);
-}
-
-inline void check_driver(CUresult status, const char* name) {
-  if (status == CUDA_SUCCESS) return;
-  const char* reason = nullptr;
-  driver_function<decltype(cuGetErrorString)>("cuGetErrorString")(status, &reason);
-  fail(Fault::runtime, name, " failed for a Triton kernel: ", reason ? reason : "unknown error");
-}
-
-#define TWINATTN_DRIVER(name, ...)                                    \
-  do {                                                                \
-    static const auto entry = driver_function<decltype(name)>(#name); \
-    check_driver(entry(__VA_ARGS__), #name);                          \
-  } while (false)
-
+// A library's kernels are loaded and started just as those that nvcc built in, so graphs capture them alike.
 inline Function load_function(const std::string& binary, const std::string& name, int shared_bytes) {
-  CUmodule module;
+  const char* const action = "loading a Triton kernel";
+  cudaLibrary_t library;
   Function function;
-  TWINATTN_DRIVER(cuModuleLoadData, &module, binary.data());
-  TWINATTN_DRIVER(cuModuleGetFunction, &function, module, name.c_str());
-  TWINATTN_DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                  shared_bytes);
+  gpu::check(cudaLibraryLoadData(&library, binary.data(), nullptr, nullptr, 0, nullptr, nullptr, 0), action);
+  gpu::check(cudaLibraryGetKernel(&function, library, name.c_str()), action);
+  gpu::check(gpu::allow_shared_bytes(function, shared_bytes), action);
   return function;
 }
 
 inline void start(Function function, unsigned blocks, unsigned threads, unsigned shared_bytes,
                   gpu::Stream stream, void** parameters) {
-  TWINATTN_DRIVER(cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters,
-                  nullptr);
+  gpu::check(cudaLaunchKernel(static_cast<const void*>(function), dim3(blocks), dim3(threads), parameters,
+                              shared_bytes, stream),
+             "launching a Triton kernel");
+}
+
+// Found through the runtime, so that the module loads where there is no driver.
+inline auto find_map_encoder() {
+  const char* const name = "cuTensorMapEncodeTiled";
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+  gpu::check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found), name);
+  if (found != cudaDriverEntryPointSuccess) fail(Fault::runtime, "the NVIDIA driver lacks ", name);
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
 inline void encode_map(void* map, void* data, const MapShape& shape) {
+  static const auto encode = find_map_encoder();
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  TWINATTN_DRIVER(cuTensorMapEncodeTiled, static_cast<CUtensorMap*>(map),
-                  shape.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                  4, data, shape.sizes, shape.strides, shape.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CUtensorMapSwizzle(shape.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(static_cast<CUtensorMap*>(map),
+             shape.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
+             data, shape.sizes, shape.strides, shape.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CUtensorMapSwizzle(shape.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(Fault::runtime, "the copy engine refused a tensor with strides of (", shape.strides[2], ", ",
+         shape.strides[1], ", ", shape.strides[0], ") bytes: driver error ", int(status));
+  }
 }
 
 #endif

@@ -6,7 +6,7 @@
 #include "kernels/core/views.h"
 #include "kernels/custom/modules.h"
 #include "kernels/custom/reader.h"
-#include "kernels/gpu/runtime.h"
+#include "kernels/gpu/launch.h"
 
 namespace twinattn::custom {
 namespace {
@@ -15,6 +15,7 @@ enum class Step { zero, launch, count };
 enum class Source { value, tensor, scratch, map, count };
 
 constexpr int kMaxParameters = 320, kMaxMaps = 8;
+constexpr int kZeroingThreads = 256;
 
 // Loading code is no part of a stream's work, but by default a capture on any thread may forbid it.
 class RelaxedCapture {
@@ -27,17 +28,25 @@ class RelaxedCapture {
   TWINATTN_API(StreamCaptureMode) mode_ = TWINATTN_API(StreamCaptureModeRelaxed);
 };
 
+struct Loaded {
+  std::string binary;  // a driver may load lazily from it
+  Function function = nullptr;
+};
+
 // Code stays loaded for good, since a captured graph may point to it.
 Function read_function(Reader& reader, int shared_bytes, int device) {
   const std::string_view digest = reader.text(), name = reader.text(), binary = reader.text();
   static std::mutex loading;
-  static std::map<std::string, Function, std::less<>> loaded[gpu::kMaxDevices];
+  static std::map<std::string, Loaded, std::less<>> known[gpu::kMaxDevices];
   const std::lock_guard<std::mutex> lock(loading);
-  if (const auto found = loaded[device].find(digest); found != loaded[device].end()) return found->second;
-  const RelaxedCapture relaxed;
-  const Function function = load_function(std::string(binary), std::string(name), shared_bytes);
-  loaded[device].emplace(digest, function);
-  return function;
+  auto found = known[device].find(digest);
+  if (found == known[device].end()) found = known[device].emplace(digest, Loaded{std::string(binary)}).first;
+  Loaded& loaded = found->second;
+  if (!loaded.function) {
+    const RelaxedCapture relaxed;
+    loaded.function = load_function(loaded.binary, std::string(name), shared_bytes);
+  }
+  return loaded.function;
 }
 
 MapShape read_map_shape(Reader& reader) {
@@ -79,10 +88,16 @@ void launch(Reader& reader, const Arguments& arguments, char* scratch, const Con
         parameters);
 }
 
-void zero(const Tensor& tensor, const Context& context) {
-  gpu::check(TWINATTN_API(MemsetAsync)(tensor.data, 0, tensor.size() * size_of(tensor.dtype),
-                                       gpu::stream_of(context)),
-             "clearing a gradient");
+__global__ void write_zeros(float* values, int64_t count) {
+  const int64_t index = gpu::block_index() * kZeroingThreads + threadIdx.x;
+  if (index < count) values[index] = 0;
+}
+
+// A kernel and not a memset, so that a captured graph holds only kernels, as with every other op.
+void zero(const Tensor& gradient, const Context& context) {
+  const int64_t count = gradient.expect_dtype({DType::float32}).size();
+  gpu::launch<write_zeros>("clearing a gradient", {ceil_div(count, kZeroingThreads), kZeroingThreads},
+                           context, static_cast<float*>(gradient.data), count);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 """The Triton kernels with no GPU: interpreted, compiled and cached."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -72,6 +73,23 @@ def test_a_kernel_too_large_for_the_gpu_gets_smaller_tiles(monkeypatch):
     ((launch, _, binary),) = plan.fitting_launches(call_of("sm_80", masked=False))
     assert binary.shared_bytes <= 20_000
     assert launch.tiling != tilings.tiling_of("forward", "sm_80", "bfloat16", 64)
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_a_compilation_collects_no_garbage(collecting, monkeypatch):
+    """It may run inside a CUDA graph's capture, where freeing an older graph is an error."""
+
+    def compile_kernel(launch, architecture):
+        raise ArithmeticError(f"collecting: {gc.isenabled()}")
+
+    monkeypatch.setattr("twinattn._custom.compiler.compile_kernel", compile_kernel)
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(ArithmeticError, match="collecting: False"):
+            plan.gpu_program(call_of("sm_90"))
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_80", "gfx942"])

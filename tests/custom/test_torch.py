@@ -1,5 +1,6 @@
 """`custom_attention` under PyTorch's compiler, transforms and CUDA graphs."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -164,15 +165,29 @@ def test_the_cpu_skips_what_it_cannot_see():
     assert custom_attention(q, k, v, mask_fn=variants.causal)[:, :128].isfinite().all()
 
 
+def check_replay_with_new_arrays(function, *x):
+    # PyTorch does not collect before a capture, which another test's dead graph or executable would break.
+    gc.collect()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = with_gradients(function, *x)
+    x[3].copy_(x[3].flip(0) // 2)
+    graph.replay()
+    assert_same(captured, with_gradients(function, *x))
+
+
 @pytest.mark.gpu
-def test_a_cuda_graph_may_capture_the_first_call_and_replays_with_new_arrays():
+def test_a_cuda_graph_replays_with_new_arrays():
+    x = inputs("cuda", 300)
+    with_gradients(attend, *x)
+    check_replay_with_new_arrays(attend, *x)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_may_capture_the_first_call(tmp_path, monkeypatch):
     def first_used_here(q, k, v, ids):
         return custom_attention(q, k, v, mask_fn=lambda b, h, i, j, d: d[b, i] >= d[b, j], arrays=(ids,))
 
-    x = inputs("cuda", 300)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = with_gradients(first_used_here, *x)
-    x[3].copy_(x[3].flip(0) // 2)
-    graph.replay()
-    assert_same(captured, with_gradients(first_used_here, *x))
+    monkeypatch.setenv("TWINATTN_CACHE_DIR", str(tmp_path))
+    check_replay_with_new_arrays(first_used_here, *inputs("cuda", 300))
+    assert any(tmp_path.iterdir())

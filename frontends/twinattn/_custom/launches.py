@@ -9,8 +9,14 @@ from twinattn._custom.tilings import Constants, Tiling, features, tiling_of
 from twinattn._custom.variant import Variant
 from twinattn._ops.op import View, contiguous_strides
 
-TRITON_TYPES = {"bool": "u8", "int32": "i32", "int64": "i64", "float16": "fp16", "bfloat16": "bf16"}
-TRITON_TYPES["float32"] = "fp32"
+TRITON_TYPES = {
+    "bool": "u8",
+    "int32": "i32",
+    "int64": "i64",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+}
 # Every tiling of queries divides it.
 _PADDED_QUERIES = 256
 # A list holds its count too, and a pipeline reads a few entries past its end without using them.
@@ -91,7 +97,7 @@ class Call:
         return {name: tiling_of(name, self.architecture, self.dtype, width) for name in names}
 
     def launches(self, tilings: Mapping[str, Tiling]) -> list[Launch]:
-        """Also sets `scratch_bytes`, the first of which stand in for empty arrays."""
+        """Also sets `scratch_bytes`, the first of which stand in for empty tensors."""
         self.scratch_bytes = 256
         if "dout" in self.views:
             self.terms = self._scratch("fp32", self.terms_shape, 16)
@@ -113,7 +119,8 @@ class Call:
     def _rows(self, name: str, rows: int, constants: Constants) -> Any:
         view, type_ = self._ordered(name), TRITON_TYPES[self.dtype]
         if constants.mapped:
-            return Map(type_, name, view, rows, features(view.shape[3]).padded)
+            # An empty tensor has no address to give the driver.
+            return Map(type_, name if all(view.shape) else 0, view, rows, features(view.shape[3]).padded)
         if not self.aligned:
             return _strided(Pointer(type_, name), view.strides[:3])
         strides = [stride * (size > 1) for size, stride in zip(view.shape[:3], view.strides, strict=False)]

@@ -1,9 +1,12 @@
 """A GPU call's program: its launches with their machine code, as kernels/custom/plan.cu reads them."""
 
+import contextlib
+import gc
 import hashlib
 import importlib.util
 import os
 import threading
+from collections.abc import Iterator
 from functools import cache as once
 from pathlib import Path
 
@@ -38,12 +41,25 @@ def _key(launch: Launch, architecture: str) -> str:
     return hashlib.sha256(_toolchain() + repr(described).encode()).hexdigest()
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A compilation would set off full collections, and freeing an old graph or module breaks a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _compile(key: str, launch: Launch, architecture: str) -> Binary:
     if os.environ.get("TRITON_INTERPRET") == "1":
         raise RuntimeError("custom_attention: Triton cannot compile for a GPU while TRITON_INTERPRET is 1")
-    from twinattn._custom.compiler import compile_kernel
+    with _without_collection():
+        from twinattn._custom.compiler import compile_kernel
 
-    binary = compile_kernel(launch, architecture)
+        binary = compile_kernel(launch, architecture)
     cache.store(key, binary)
     return binary
 
