@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from tests.compat.backends import served_by_the_fastest  # noqa: E402
 from tests.support import frontends  # noqa: E402
 from tests.support.accuracy import assert_accurate, expect_attention  # noqa: E402
 from twinattn.compat import flash_attn  # noqa: E402
@@ -69,17 +70,18 @@ def test_the_signature_is_version_2_8s(name):
         ({"window_size": (-1, 0), "deterministic": True}, {"causal": True}),
     ],
 )
-def test_a_padded_batch(normal, queries, keys, theirs, ours):
+def test_a_padded_batch(normal, device, queries, keys, theirs, ours):
     q, kv, dout = (
         normal(2, queries, 4, 16).requires_grad_(),
         normal(2, keys, 2, 2, 16).requires_grad_(),
         normal(2, queries, 4, 16),
     )
     slopes = normal(4).float().abs()
-    out, lse, probabilities = flash_attn.flash_attn_kvpacked_func(
-        q, kv, alibi_slopes=slopes, return_attn_probs=True, **theirs
-    )
-    dq, dkv = torch.autograd.grad(out, (q, kv), dout)
+    with served_by_the_fastest(device):
+        out, lse, probabilities = flash_attn.flash_attn_kvpacked_func(
+            q, kv, alibi_slopes=slopes, return_attn_probs=True, **theirs
+        )
+        dq, dkv = torch.autograd.grad(out, (q, kv), dout)
     results = {"out": out, "lse": lse, "dq": dq, "dk": dkv[:, :, 0], "dv": dkv[:, :, 1]}
     check(results, q, *kv.unbind(2), dout, alibi_slopes=slopes, **ours)
     assert lse.is_contiguous() and probabilities.numel() == 0
@@ -99,9 +101,10 @@ def test_unpadding_attending_and_padding_again(normal, device):
         [4, 0, 9],
     )
 
-    packed, lse, _ = flash_attn.flash_attn_varlen_qkvpacked_func(
-        tokens, boundaries, longest, causal=True, return_attn_probs=True
-    )
+    with served_by_the_fastest(device):
+        packed, lse, _ = flash_attn.flash_attn_varlen_qkvpacked_func(
+            tokens, boundaries, longest, causal=True, return_attn_probs=True
+        )
     assert lse.shape == (2, 13)
     out = pad_input(packed, indices, 3, 9)
     gradients = dict(zip(("dq", "dk", "dv"), torch.autograd.grad(out, qkv, dout)[0].unbind(2), strict=True))
@@ -195,16 +198,18 @@ def test_the_cache_is_updated_and_read(normal, device, storage, rotary, causal):
 
 
 @pytest.mark.parametrize("length", [None, 7])
-def test_a_cache_is_read_without_new_tokens(normal, length):
+def test_a_cache_is_read_without_new_tokens(normal, device, length):
     q, (k, v) = normal(2, 1, 4, 16), normal(2, 2, 12, 2, 16)
-    out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, window_size=(3, 0))
+    with served_by_the_fastest(device):
+        out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, window_size=(3, 0))
     check({"out": out}, q, k[:, :length], v[:, :length], window=(3, 0))
 
 
 def test_packed_queries_read_pages(normal, device):
     q, (k, v) = normal(5, 2, 16), normal(2, 4, 4, 2, 16)
     cu_q, cu_k, table = (torch.tensor(x, device=device) for x in ([0, 2, 5], [0, 7, 10], [[3, 1], [2, 0]]))
-    out = flash_attn.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 3, 7, causal=True, block_table=table)
+    with served_by_the_fastest(device):
+        out = flash_attn.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 3, 7, causal=True, block_table=table)
     for rows, pages, length in ((slice(2), table[0], 7), (slice(2, 5), table[1], 3)):
         keys = (x[pages].flatten(0, 1)[None, :length] for x in (k, v))
         check({"out": out[None, rows]}, q[None, rows], *keys, causal=True)
@@ -229,6 +234,7 @@ NEW, INDEX = torch.ones(1, 1, 1, 8), torch.zeros(1, dtype=torch.int32)
         ({"cache_seqlens": None}, "cache_seqlens must say where"),
         ({"cache_seqlens": 4}, ""),
         ({"v": None}, "v must be an array"),
+        ({"num_splits": 1}, "num_splits must be 0"),
         ({"window_size": 3}, "window_size must be a pair"),
         ({"alibi_slopes": torch.ones(3)}, "alibi_slopes must have shape"),
         ({"cache_batch_idx": INDEX, "block_table": INDEX[None]}, "block_table and cache_batch_idx"),

@@ -9,6 +9,7 @@ pytest.importorskip("flax")
 import jax.numpy as jnp  # noqa: E402
 from flax import linen, nnx  # noqa: E402
 
+from tests.compat.backends import served_by_the_fastest  # noqa: E402
 from tests.support import dropout  # noqa: E402
 from tests.support.downloads import require_model  # noqa: E402
 from tests.support.targets import served_by  # noqa: E402
@@ -63,10 +64,14 @@ def in_linen(ours, **options):
 MODULES = pytest.mark.parametrize("build", [in_nnx, in_linen])
 
 
-@MODULES
-def test_training_with_a_float_mask_and_two_batch_axes(build, device):
+def on(device):
     if device == "cuda" and jax.default_backend() == "cpu":
         pytest.skip("this installation of jax sees no GPU")
+    return jax.default_device(jax.devices(device)[0])
+
+
+@MODULES
+def test_training_with_a_float_mask_and_two_batch_axes(build, device):
     x = normal(3, 2, 5, 16)
     mask = np.maximum(normal(3, 2, 1, 5, 5) > 0, np.eye(5, dtype=np.float32))
 
@@ -75,8 +80,27 @@ def test_training_with_a_float_mask_and_two_batch_axes(build, device):
         loss = jax.value_and_grad(lambda variables: jnp.sin(apply(variables, x, mask=mask)[0]).sum())
         return jax.device_get(jax.jit(loss)(variables))
 
-    with jax.default_device(jax.devices(device)[0]), served_by("cpu" if device == "cpu" else "portable"):
+    with on(device), served_by("cpu" if device == "cpu" else "portable"):
         assert_near(step(True), step(False))
+
+
+def test_bfloat16_is_as_accurate_as_flax(device):
+    q, k, v, dout = normal(4, 2, 33, 4, 16).astype(jnp.bfloat16)
+    mask = np.tri(33, dtype=np.float32)[None, None]
+
+    def run(attend, dtype):
+        @jax.jit
+        def both_passes(q, k, v, dout):
+            out, backward = jax.vjp(lambda *qkv: attend(*qkv, mask=mask), q, k, v)
+            return out, *backward(dout)
+
+        return [np.asarray(x, np.float32) for x in both_passes(*(x.astype(dtype) for x in (q, k, v, dout)))]
+
+    with on(device), served_by_the_fastest(device):
+        ours = run(attention_fn, jnp.bfloat16)
+    plain, exact = (run(linen.dot_product_attention, dtype) for dtype in (jnp.bfloat16, np.float32))
+    for got, theirs, want in zip(ours, plain, exact, strict=True):
+        assert np.linalg.norm(got - want) < 2 * np.linalg.norm(theirs - want)
 
 
 @MODULES

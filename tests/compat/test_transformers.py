@@ -1,5 +1,6 @@
 """Tiny random models match eager attention, whatever the batch and the cache."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
+from tests.compat.backends import served_by_the_fastest  # noqa: E402
 from tests.compat.models import assert_near, both, check_generation, check_training_step  # noqa: E402
 from twinattn.compat.transformers import register  # noqa: E402
 
@@ -223,14 +225,48 @@ def test_dropout_applies_in_training_only_and_checkpointing_repeats_it():
     assert not torch.allclose(without, dropped, rtol=0.1)
 
 
-def test_bfloat16_is_as_accurate_as_eager(device):
-    model, inputs = tiny("gpt_oss", device, initializer_range=0.1), padded("left", device)
-    real, errors = inputs["attention_mask"].bool(), []
-    exact = model.bfloat16().float()(**inputs).logits[real]
-    for name in ("eager", "twinattn"):
-        model.bfloat16().set_attn_implementation(name)
-        errors.append((model(**inputs).logits[real] - exact).norm())
-    assert errors[1] < 2 * errors[0]
+def check_bfloat16(name, device, run):
+    """`run(model)` gives a list of tensors. Eager attention in float32, on the same weights, is the truth."""
+    model = tiny(name, device, initializer_range=0.1).bfloat16()
+    with served_by_the_fastest(device):
+        ours = run(model)
+    model.set_attn_implementation("eager")
+    eager, exact = run(model), run(model.float())
+    for got, plain, want in zip(ours, eager, exact, strict=True):
+        assert (got - want).norm() < 2 * (plain - want).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [("llama", "right"), ("gemma2", "packed"), ("gpt_oss", "left"), ("modernbert", "right")],
+)
+def test_bfloat16_trains_as_accurately_as_eager(name, batch, device):
+    inputs = packed(True, device) if batch == "packed" else padded(batch, device)
+    real = inputs.get("attention_mask", inputs["input_ids"]) > 0
+
+    def step(model):
+        logits = model(**inputs).logits[real].float()
+        gradients = torch.autograd.grad(logits.logsumexp(-1).sum(), [*model.parameters()])
+        return [logits.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+
+    check_bfloat16(name, device, step)
+
+
+@pytest.mark.parametrize(("name", "cache"), [("llama", "static"), ("gemma2", "dynamic")])
+def test_bfloat16_decodes_as_accurately_as_eager(name, cache, device):
+    ids, mask = padded("left", device).values()
+
+    @torch.no_grad()
+    def decode(model):
+        kind = transformers.StaticCache if cache == "static" else transformers.DynamicCache
+        past = kind(config=model.config, **{"max_cache_len": 32} if cache == "static" else {})
+        steps = [
+            model(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=past).logits[:, -1]
+            for start, end in pairwise([0, 12, *range(13, TOKENS + 1)])
+        ]
+        return [torch.stack(steps)]
+
+    check_bfloat16(name, device, decode)
 
 
 @pytest.mark.parametrize("option", ["head_mask", "indices", "block_indices", "sinks"])
