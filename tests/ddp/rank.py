@@ -12,8 +12,8 @@ from examples.train_ddp import Config, draw_text, new_model, with_sdpa, with_twi
 from tests.ddp.undeclared import undeclared_backward
 from twinattn import _native
 
-# 1.5 MB of float32 weights, which buckets of 1 MB split.
-CONFIG = Config(layers=2, width=128, heads=2, length=40, vocabulary=64, batch=2, learning_rate=0.1)
+# 1.7 MB of bfloat16 weights, which DDP's least bucket for torch.compile, 1 MB, splits.
+CONFIG = Config(layers=2, width=192, heads=3, length=40, vocabulary=64, batch=2, learning_rate=0.1)
 
 
 def gradients_of(attention, device, seed, backend=None, steps=3):
@@ -26,7 +26,7 @@ def gradients_of(attention, device, seed, backend=None, steps=3):
 
     torch.compiler.reset()
     gpt = new_model(CONFIG, attention, device)
-    model = DistributedDataParallel(gpt, bucket_cap_mb=1 if device.type == "cpu" else 0.5)
+    model = DistributedDataParallel(gpt, bucket_cap_mb=1)
     if backend:
         model = torch.compile(model, backend=counting)
     optimizer = torch.optim.SGD(model.parameters(), CONFIG.learning_rate)
@@ -50,6 +50,7 @@ def measure(device):
     served = [name for name, count in _native.calls_served().items() if count]
     with undeclared_backward():
         broken, _ = gradients_of(with_twinattn, device, 20, "aot_eager", steps=1)
+    with undeclared_backward():
         broken_but_eager, _ = gradients_of(with_twinattn, device, 20, steps=1)
     right, _ = gradients_of(with_twinattn, device, 20, steps=1)
     return {
