@@ -109,6 +109,8 @@ def draw_text(config: Config, generator: torch.Generator) -> Tensor:
 
 def train(config: Config, name: str, steps: int, compiled: str, device: torch.device) -> None:
     gpt = new_model(config, ATTENTIONS[name], device)
+    # DDP splits a compiled graph so that all-reduces overlap it. Compiled blocks are such pieces already.
+    torch._dynamo.config.optimize_ddp = compiled == "model"
     if compiled == "blocks":
         # The blocks are alike, so one compilation serves them all.
         for block in gpt.blocks:
@@ -136,6 +138,9 @@ def train(config: Config, name: str, steps: int, compiled: str, device: torch.de
     if dist.get_rank() == 0 and steps > 2:
         # The first steps compile, and let DDP arrange its buckets.
         print(f"{name:8}  median step {statistics.median(seconds[2:]) * 1e3:.1f} ms", flush=True)
+    if dist.get_rank() == 0 and device.type == "cuda":
+        print(f"{name:8}  peak memory {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB", flush=True)
+        torch.cuda.reset_peak_memory_stats()
 
 
 def main() -> None:
@@ -160,7 +165,9 @@ def main() -> None:
         for name in arguments.attention:
             train(config, name, arguments.steps, arguments.compile, device)
             torch.compiler.reset()
-            gc.collect()  # frees this model before the next is built
+            # The next model needs this one's memory, unfragmented.
+            gc.collect()
+            torch.cuda.empty_cache()
     finally:
         dist.destroy_process_group()
 
