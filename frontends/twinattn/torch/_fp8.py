@@ -9,7 +9,9 @@ from twinattn._ops import fp8
 
 
 def _rounded(x: Tensor, to: fp8.Format) -> Tensor:
-    return fp8.round_with_current_scale(torch, x.float(), to).to(x.dtype)
+    rounded = fp8.round_with_current_scale(torch, x.float(), to)
+    # If a Function returns the result of a cast that does nothing, PyTorch 2.11 compiles its gradient to 0.
+    return rounded if rounded.dtype == x.dtype else rounded.to(x.dtype)
 
 
 class _Round(torch.autograd.Function):
