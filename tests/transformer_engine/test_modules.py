@@ -228,6 +228,7 @@ def test_the_four_softmaxes(frontend):
         ({"window_size": (-2, 0)}, ValueError, "each side of window_size must be at least -1, got -2"),
         ({"core_attention_bias": torch.zeros(1)}, ValueError, "core_attention_bias must be None"),
         ({"core_attention_bias_type": "post_scale_bias"}, TypeError, "core_attention_bias must be an array"),
+        ({"fp8_output": True}, ValueError, "fp8_output needs FP8 to be on"),
         ({"alibi_slopes": torch.zeros(6)}, ValueError, "alibi_slopes needs core_attention_bias_type 'alibi'"),
         (
             {"inference_params": SimpleNamespace(is_paged=True)},

@@ -79,6 +79,12 @@ def _refuse_pages(check: TorchChecker, inference_params: Any) -> None:
         )
 
 
+def _wants_fp8_output(check: TorchChecker, fp8_output: bool | None, fp8: bool) -> bool:
+    if fp8_output and not fp8:
+        check.wrong_value("fp8_output needs FP8 to be on; give the constructor an fp8_recipe")
+    return bool(fp8_output)
+
+
 class UnfusedDotProductAttention(_Attention):
     """Matmul, softmax, matmul. With `fp8_recipe` it emulates FP8, unless a call says `fp8=False`."""
 
@@ -142,6 +148,7 @@ class UnfusedDotProductAttention(_Attention):
             check.wrong_value(
                 "fp8_meta and quantizers must be None; give the constructor an fp8_recipe instead"
             )
+        fp8_output = _wants_fp8_output(check, fp8_output, fp8)
 
         layout = options.parse_layout(check, qkv_layout)
         if max_seqlen_q is None and inference_params is not None:
@@ -156,7 +163,7 @@ class UnfusedDotProductAttention(_Attention):
             self.attention_type == "self",
             self._keywords(check, query_layer, window_size, bias, softmax_offset),
         )
-        return self._unfused(call, query_layer, key_layer, value_layer, fp8, bool(fp8_output))
+        return self._unfused(call, query_layer, key_layer, value_layer, fp8, fp8_output)
 
 
 class DotProductAttention(_Attention):
@@ -272,6 +279,8 @@ class DotProductAttention(_Attention):
         check = TorchChecker("DotProductAttention")
         if num_splits is not None and check.integer("num_splits", num_splits, 0) > 1:
             check.wrong_value(f"num_splits must be at most 1, as the keys are never split, got {num_splits}")
+        fp8 = self.fp8_recipe is not None
+        fp8_output = _wants_fp8_output(check, fp8_output, fp8)
         bias = (core_attention_bias_type, core_attention_bias, alibi_slopes)
         window_size = self.window_size if window_size is None else window_size
         keywords = self._keywords(check, query_layer, window_size, bias, self.softmax_offset)
@@ -298,7 +307,6 @@ class DotProductAttention(_Attention):
         queries = Side("q", layout.queries, cu_seqlens_q, max_seqlen_q, cu_seqlens_q_padded)
         keys = Side("kv", layout.keys, cu_seqlens_kv, max_seqlen_kv, cu_seqlens_kv_padded)
         call = Call(check, queries, keys, mask_type, attention_mask, self.attention_type == "self", keywords)
-        fp8 = self.fp8_recipe is not None
         if fp8 or self.return_max_logit:
-            return self._unfused(call, query_layer, key_layer, value_layer, fp8, bool(fp8_output))
+            return self._unfused(call, query_layer, key_layer, value_layer, fp8, fp8_output)
         return call.fused(query_layer, key_layer, value_layer)
