@@ -41,7 +41,7 @@ def isolated(call: Call, settings: Settings) -> Probe:
 
 
 def back_to_back(call: Call, settings: Settings, wait: Callable[[object], object] | None = None) -> Probe:
-    """The mean time of calls queued without a pause. `wait` blocks until a call's result is ready."""
+    """What one more call adds to a queue of them. `wait` blocks until a call's result is ready."""
 
     def batch(count: int) -> float:
         start = time.perf_counter()
@@ -49,11 +49,16 @@ def back_to_back(call: Call, settings: Settings, wait: Callable[[object], object
             call()
         result = call()
         wait(result) if wait else synchronize(settings.device)
-        return (time.perf_counter() - start) / count
+        return time.perf_counter() - start
 
     def probe() -> float:
         batch(1)
-        return batch(max(4, round(settings.window / batch(2))))
+        # Starting a queue and waking after it cost the same at any length, so a short one is subtracted.
+        while True:
+            short = batch(2)
+            count = max(4, round(2 * settings.window / short))
+            if (extra := batch(2 + count) - short) > 0:
+                return extra / count
 
     return probe
 
