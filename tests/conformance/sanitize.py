@@ -20,7 +20,7 @@ from tests.support.dtypes import BFLOAT16, FLOAT32
 from tests.support.packed import cache_case, varlen_case
 from tests.support.targets import TYPES_SERVED, Target, device_of, why_unavailable
 
-SHAPE = Shape(2, 139, 205, 2, 1, 64)
+SHAPE = Shape(2, 139, 397, 2, 1, 64)
 
 
 def attention_calls(target):
@@ -30,6 +30,12 @@ def attention_calls(target):
         shape = SHAPE._replace(head_size=head_size, value_size=value_size)
         for features in ("plain", "causal+deterministic", EVERYTHING):
             yield "attention", f"{shape} {features}", cases.make(shape, dtype, features)
+        for features in ("bias_rank2", "bias+causal+deterministic"):
+            yield (
+                "attention",
+                f"{shape} aligned {features}",
+                cases.make(shape._replace(keys=392), dtype, features),
+            )
         for page_size, queries in ((None, 1), (3, 70), (16, 2)):
             case, _ = cache_case(
                 shape._replace(queries=queries), dtype, [131, 0], "sinks", page_size=page_size

@@ -123,7 +123,3 @@ def assert_close(found, expected):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         np.testing.assert_allclose(a, b, rtol=0, atol=epsilon * np.abs(b).max(), equal_nan=False)
-
-
-def compiled_text(function, *inputs, **options):
-    return jax.jit(function, **options).lower(*inputs).compile().as_text()
