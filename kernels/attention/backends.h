@@ -3,7 +3,7 @@
 #include "kernels/attention/params.h"
 #include "kernels/core/context.h"
 
-// What each back end offers. Any size but `heads` may be 0.
+// What each backend offers. Any size but `heads` may be 0.
 namespace twinattn::attention {
 
 // Takes any strides, gets only valid indices, and writes every element of every result.
@@ -13,7 +13,7 @@ void backward(const Params& p, const Gradients& g, Context& context);
 void cached(const Params& p, Context& context);
 }  // namespace cpu
 
-// A GPU back end computes the rows inside each Sequence's lengths, and all of dbias. The steps in gpu/ do the
+// A GPU backend computes the rows inside each Sequence's lengths, and all of dbias. The steps in gpu/ do the
 // rest: padding, invalid sequences and dsinks. forward and backward get rows that are contiguous, 16-byte
 // aligned and a multiple of 16 bytes long; cached gets the caller's own, since a cache is never copied.
 namespace portable {

@@ -73,7 +73,7 @@ void cached_op(const Arguments& arguments, Context& context) {
   const Params p = parse_params(arguments, Pass::cached);
   dispatch(arguments, p, context, [&](const Kernels& kernels, Context& target) {
     if constexpr (gpu::kBuilt) {
-      // Unpacked queries have no padding, and the back ends' cached kernels mark invalid sequences
+      // Unpacked queries have no padding, and the backends' cached kernels mark invalid sequences
       // themselves.
       if (target.on_gpu() && p.cu_seqlens_q) gpu_steps::fill_unserved_rows(p, target);
     }

@@ -7,7 +7,7 @@
 // T is a scalar or a compiler vector.
 namespace twinattn::attention {
 
-// `squashed` is tanh(score / softcap), by whichever tanh suits the back end and the type.
+// `squashed` is tanh(score / softcap), by whichever tanh suits the backend and the type.
 template <class T, class Scalar>
 TWINATTN_HOST_DEVICE T softcap_value(T squashed, Scalar softcap) {
   return squashed * softcap;

@@ -16,20 +16,20 @@ inline constexpr const char* kBackendNames[] = {"automatic", "hopper", "portable
 // The `backend` argument.
 Backend requested_backend(const Arguments& arguments);
 
-// Why this build cannot run the back end on that device, or an empty string.
+// Why this build cannot run the backend on that device, or an empty string.
 std::string unavailable(Backend backend, Platform platform, int device);
 
-// A back end that implements an op, and why it cannot serve these arguments (null if it can).
+// A backend that implements an op, and why it cannot serve these arguments (null if it can).
 struct Candidate {
   Backend backend;
   const char* refusal = nullptr;
 };
 
-// Picks the requested back end, or else the first candidate that can serve. Throws with the reasons.
+// Picks the requested backend, or else the first candidate that can serve. Throws with the reasons.
 Backend choose_backend(Backend requested, std::initializer_list<Candidate> candidates,
                        const Context& context);
 
-// How many calls each back end has served in this process.
+// How many calls each backend has served in this process.
 uint64_t calls_served(Backend backend);
 
 }  // namespace twinattn

@@ -18,8 +18,6 @@ TWINATTN_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::int64 || dtype == DType::float64 ? 8 : 4;
 }
 
-constexpr bool is_floating(DType dtype) { return dtype >= DType::float16; }
-
 // The type that sums and softmax statistics are kept in.
 constexpr DType accumulator_of(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Marks a rule that the CPU and the GPU back ends share.
+// Marks a rule that the CPU and the GPU backends share.
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define TWINATTN_HOST_DEVICE __host__ __device__ inline __attribute__((always_inline))
 #else

@@ -4,7 +4,7 @@
 #include "kernels/cpu/isa.h"
 #include "kernels/softmax/params.h"
 
-// Each back end takes any strides and writes every element of the output. No tensor is empty.
+// Each backend takes any strides and writes every element of the output. No tensor is empty.
 namespace twinattn::softmax {
 
 enum class Pass { forward, backward };

@@ -21,7 +21,7 @@ $(OUT)/$(WIDTH)/%.cc.o: %.cc $(HERE)/Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -DEMULATOR_WIDTH=$(WIDTH) -O3 -c $< -o $@
 
-# The CPU back end is never called, and weak references to it let the library load without it.
+# The CPU backend is never called, and weak references to it let the library load without it.
 $(OUT)/ops/%.cc.o: %.cc $(HERE)/Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -c $< -o $@ && objcopy --weaken $@

@@ -1,4 +1,4 @@
-// Writes the rows that no back end computes: zeros for padding, NaN for invalid sequences.
+// Writes the rows that no backend computes: zeros for padding, NaN for invalid sequences.
 #include "kernels/attention/gpu/staging.h"
 #include "kernels/attention/gpu/steps.h"
 #include "kernels/attention/online_softmax.h"

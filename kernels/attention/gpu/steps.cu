@@ -4,7 +4,7 @@
 namespace twinattn::attention::gpu_steps {
 namespace {
 
-// Stages q, k and v, and returns the parameters that the back end sees.
+// Stages q, k and v, and returns the parameters that the backend sees.
 Params stage_inputs(const Params& caller, Staging& staging) {
   Params p = caller;
   staging.input(p.q, query_extent(p, p.head_size));
@@ -15,7 +15,7 @@ Params stage_inputs(const Params& caller, Staging& staging) {
   return p;
 }
 
-// A padded batch is filled last, so a back end may store whole tiles. A packed one is filled first: an
+// A padded batch is filled last, so a backend may store whole tiles. A packed one is filled first: an
 // invalid sequence may overlap valid ones, whose results must stand.
 template <class Compute, class Fill>
 void compute_and_fill(const Params& p, Compute compute, Fill fill) {

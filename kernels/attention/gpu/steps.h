@@ -3,13 +3,13 @@
 #include "kernels/attention/params.h"
 #include "kernels/core/context.h"
 
-// The work around a GPU back end's kernels, which is the same for all of them.
+// The work around a GPU backend's kernels, which is the same for all of them.
 namespace twinattn::attention::gpu_steps {
 
 using Forward = void (*)(const Params&, Context&);
 using Backward = void (*)(const Params&, const Gradients&, Context&);
 
-// Copies the tensors that the hardware cannot use in place through scratch, calls the back end, and fills
+// Copies the tensors that the hardware cannot use in place through scratch, calls the backend, and fills
 // padding with zeros and invalid sequences with NaN. The backward pass also writes dsinks.
 void forward(Forward backend, const Params& p, Context& context);
 void backward(Backward backend, const Params& p, const Gradients& g, Context& context);
