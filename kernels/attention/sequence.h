@@ -57,11 +57,13 @@ struct Slot {
   bool valid;
 };
 
-TWINATTN_HOST_DEVICE Slot slot_of(const Params& p, int b, int j) {
-  if (!p.page_table) return {b, j, true};
-  const int64_t page = p.page_table(b, j / p.page_size);
+TWINATTN_HOST_DEVICE Slot slot_in_page(const Params& p, int64_t page, int j) {
   const bool valid = page >= 0 && page < p.pages;
   return {valid ? int(page) : 0, j % p.page_size, valid};
+}
+
+TWINATTN_HOST_DEVICE Slot slot_of(const Params& p, int b, int j) {
+  return p.page_table ? slot_in_page(p, p.page_table(b, j / p.page_size), j) : Slot{b, j, true};
 }
 
 }  // namespace twinattn::attention

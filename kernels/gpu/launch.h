@@ -41,8 +41,17 @@ void launch(const char* action, Launch shape, const Context& context, const Argu
 }
 
 TWINATTN_DEVICE int64_t block_index() { return int64_t(blockIdx.y) * gridDim.x + blockIdx.x; }
-TWINATTN_DEVICE int64_t block_count() { return int64_t(gridDim.y) * gridDim.x; }
 TWINATTN_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 TWINATTN_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
+
+// From compute capability 9.0, a kernel that is launched early (see sm90/launch.h) may begin while the one
+// before it drains. It must wait before it touches global memory.
+#if defined(__NVCC__) && __CUDA_ARCH__ >= 900
+TWINATTN_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TWINATTN_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+TWINATTN_DEVICE void wait_for_previous_kernel() {}
+TWINATTN_DEVICE void let_next_kernel_start() {}
+#endif
 
 }  // namespace twinattn::gpu

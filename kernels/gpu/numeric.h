@@ -56,13 +56,7 @@ TWINATTN_DEVICE Pack<T, N> pack_from_floats(const float* values) {
   }
 }
 
-// Access to a floating-point array whose type is known only at run time.
-TWINATTN_DEVICE float load_float(const void* data, DType dtype, int64_t index) {
-  if (dtype == DType::float32) return static_cast<const float*>(data)[index];
-  return dtype == DType::float16 ? to_float(static_cast<const Half*>(data)[index])
-                                 : to_float(static_cast<const BFloat16*>(data)[index]);
-}
-
+// Writes to a floating-point array whose type is known only at run time.
 TWINATTN_DEVICE void store_float(void* data, DType dtype, int64_t index, float value) {
   if (dtype == DType::float32) {
     static_cast<float*>(data)[index] = value;

@@ -24,7 +24,6 @@ DeviceInfo describe(int device) {
           capability_of(properties),
           properties.multiProcessorCount,
           shared_bytes_of(properties),
-          properties.l2CacheSize,
           has_kernels};
 }
 

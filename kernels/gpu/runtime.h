@@ -28,7 +28,6 @@ struct DeviceInfo {
   int capability;            // 90 for sm_90; 0 on AMD
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
-  int l2_bytes;
   bool has_kernels;  // this build holds code that the device can run
 };
 

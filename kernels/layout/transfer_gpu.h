@@ -44,6 +44,8 @@ TWINATTN_DEVICE void move_token(const Channel& c, Move move, int lane, int lanes
 template <class Route, int Channels>
 TWINATTN_KERNEL(kTransferThreads, 4)
 void transfer_kernel(const TWINATTN_GRID_CONSTANT Transfer<Route, Channels> transfer, int log_lanes) {
+  // Attention over a cache, which follows an append, can then start up.
+  gpu::let_next_kernel_start();
   const int64_t item = (gpu::block_index() * kTransferThreads + threadIdx.x) >> log_lanes;
   if (item >= transfer.route.tokens * Channels) return;
   const Move move = transfer.route(item / Channels);

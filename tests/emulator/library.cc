@@ -14,7 +14,7 @@ void copy_to_host(void* host, const void* device, size_t bytes, void*) { std::me
 
 const DeviceInfo& device_info(int) {
   static DeviceInfo info{
-      "the emulator", TWINATTN_AMD ? "gfx942" : "sm_80", TWINATTN_AMD ? 0 : 80, 4, 0, 1 << 20, true};
+      "the emulator", TWINATTN_AMD ? "gfx942" : "sm_80", TWINATTN_AMD ? 0 : 80, 4, 0, true};
   info.shared_bytes = emulator::shared_limit;
   return info;
 }

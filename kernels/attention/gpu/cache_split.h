@@ -14,16 +14,19 @@
 namespace twinattn::attention {
 
 // A unit that goes on in `followers` later shares.
-struct SplitUnit {
-  int b, kv_head, first_row, followers;
+struct alignas(16) SplitUnit {
+  int b, kv_head, first_row, rows;
+  int q_start, valid;  // of its sequence
+  int followers;
 };
 
 struct CacheSplit {
-  int tile_rows, tile_keys;
-  int shares, abreast;
+  int tile_rows;
+  int shares, abreast, head_sets;  // a set is `abreast` KV heads
   // Two slots a block. A slot has, for each of `tile_rows`, the unnormalised output and (maximum, sum).
   float* partial_out;
   float* partial_state;
+  int partial_stride;      // from one row of `partial_out` to the next, in whole vectors of 4
   SplitUnit* split_units;  // one a block
 
   TWINATTN_HOST_DEVICE int blocks() const { return shares * abreast; }
@@ -58,7 +61,7 @@ class CacheRowWriter {
                                  float maximum, float sum, bool leader) {
     if (piece.slot >= 0) {
       const int64_t at = int64_t(piece.slot) * split.tile_rows + row;
-      data_ = split.partial_out + at * p.value_size;
+      data_ = split.partial_out + at * split.partial_stride;
       if (leader) split.partial_state[2 * at] = maximum, split.partial_state[2 * at + 1] = sum;
       return;
     }
@@ -77,6 +80,16 @@ class CacheRowWriter {
     gpu::store_float(data_, dtype_, feature * stride_, value * scale_);
   }
 
+  // Calls write(store), where store does the same with less code. T is the output's type, of 16 bits.
+  template <class T, class Write>
+  TWINATTN_DEVICE void write_all(Write write) const {
+    if (dtype_ == DType::float32)
+      return write([&](int feature, float value) { static_cast<float*>(data_)[feature] = value; });
+    write([&](int feature, float value) {
+      static_cast<T*>(data_)[feature * stride_] = gpu::from_float<T>(value * scale_);
+    });
+  }
+
  private:
   void* data_;
   int64_t stride_ = 1;
@@ -85,7 +98,7 @@ class CacheRowWriter {
 };
 
 // A block's pieces, in order. Each thread that holds one walks the same list.
-template <int kThreads>
+template <int kThreads, int kTileRows, int kTileKeys>
 class CacheWalk {
  public:
   struct Scratch {
@@ -94,21 +107,27 @@ class CacheWalk {
     int first_sequence;
   };
 
-  // Every thread of the block must take part. `scratch` is shared memory.
-  TWINATTN_DEVICE CacheWalk(const Params& p, const CacheSplit& split, Scratch& scratch) {
-    const int run = ceil_div(p.batch, kThreads), first = lesser(int(threadIdx.x) * run, p.batch);
-    const int stop = lesser(first + run, p.batch), lane = gpu::lane_index();
+  // kThreads neighbours take part, and `sync()` is their barrier. `scratch` is shared memory. One thread of
+  // the block, its leader, tells merge_partials() what to join.
+  template <class Sync>
+  TWINATTN_DEVICE CacheWalk(const Params& p, const CacheSplit& split, Scratch& scratch, bool leader,
+                            Sync sync)
+      : head_in_set_(blockIdx.x % split.abreast), leader_(leader) {
+    const int thread = threadIdx.x % kThreads, own_warp = thread / gpu::kWarpSize, lane = gpu::lane_index();
+    const int run = ceil_div(p.batch, kThreads), first = lesser(thread * run, p.batch);
+    const int stop = lesser(first + run, p.batch);
     int64_t own = 0;
+#pragma unroll 1
     for (int b = first; b < stop; ++b) own += work_of(p, split, sequence_of(p, b)).total;
     int64_t through = own, total = 0;
     for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
       const int64_t below = gpu::shuffle(through, greater(lane - distance, 0));
       if (lane >= distance) through += below;
     }
-    if (lane == gpu::kWarpSize - 1) scratch.warp_totals[gpu::warp_index()] = through;
-    __syncthreads();
+    if (lane == gpu::kWarpSize - 1) scratch.warp_totals[own_warp] = through;
+    sync();
     for (int warp = 0; warp < kThreads / gpu::kWarpSize; ++warp) {
-      if (warp == gpu::warp_index()) through += total;
+      if (warp == own_warp) through += total;
       total += scratch.warp_totals[warp];
     }
     share_size_ = greater<int64_t>(ceil_div(total, split.shares), 1);
@@ -118,64 +137,70 @@ class CacheWalk {
       scratch.first_sequence = first;
       scratch.first_before = through - own;
     }
-    if (threadIdx.x == 0) split.split_units[blockIdx.x].followers = 0;
-    __syncthreads();
+    if (leader) split.split_units[blockIdx.x].followers = 0;
+    sync();
     b_ = scratch.first_sequence;
     before_ = scratch.first_before;
   }
 
-  // One thread of the block passes `leader`, on every call.
-  TWINATTN_DEVICE bool next(const Params& p, const CacheSplit& split, bool leader, CachePiece& piece) {
-    if (position_ >= end_) return false;
+  TWINATTN_DEVICE bool next(const Params& p, const CacheSplit& split, CachePiece& piece) {
     Work work;
     for (;; before_ += work.total, ++b_) {
+      if (position_ >= end_ || b_ == p.batch) return false;
       piece.sequence = sequence_of(p, b_);
       work = work_of(p, split, piece.sequence);
       if (position_ < before_ + work.total) break;
     }
-    const int64_t unit = (position_ - before_) / work.key_tiles;
-    const int tile = int(position_ - before_ - unit * work.key_tiles);
+    const int unit = int((position_ - before_) / work.key_tiles);
+    const int tile = int(position_ - before_ - int64_t(unit) * work.key_tiles);
     const int tiles = int(lesser<int64_t>(work.key_tiles - tile, end_ - position_));
+    int head_set = unit;
+    Range seen = work.keys;
     piece.b = b_;
-    piece.kv_head = int(unit) / work.row_tiles * split.abreast + blockIdx.x % split.abreast;
-    piece.first_row = int(unit) % work.row_tiles * split.tile_rows;
-    piece.rows = lesser(split.tile_rows, work.rows - piece.first_row);
-    const Range seen = keys_of_any(p, piece.sequence, piece.query(p, 0), piece.query(p, piece.rows - 1) + 1);
-    piece.keys = {greater(work.first_key + tile * split.tile_keys, seen.begin),
-                  lesser(work.first_key + (tile + tiles) * split.tile_keys, seen.end)};
+    piece.first_row = 0;
+    piece.rows = work.rows;
+    // A decoding step waits for this code before its first load, and has no need of these divisions.
+    if (work.rows > kTileRows) {
+      const int row_tiles = ceil_div(work.rows, kTileRows);
+      head_set = unit / row_tiles;
+      piece.first_row = unit % row_tiles * kTileRows;
+      piece.rows = lesser(kTileRows, work.rows - piece.first_row);
+      seen = keys_of_any(p, piece.sequence, piece.query(p, 0), piece.query(p, piece.rows - 1) + 1);
+    }
+    piece.kv_head = head_set * split.abreast + head_in_set_;
+    piece.keys = {greater(work.keys.begin + tile * kTileKeys, seen.begin),
+                  lesser(work.keys.begin + (tile + tiles) * kTileKeys, seen.end)};
     piece.slot = tiles == work.key_tiles ? -1 : 2 * int(blockIdx.x) + (tile == 0);
-    if (leader && tile == 0 && piece.slot >= 0) {
-      split.split_units[blockIdx.x] = {b_, piece.kv_head, piece.first_row,
-                                       int(ceil_div(work.key_tiles - tiles, share_size_))};
+    if (leader_ && tile == 0 && piece.slot >= 0) {
+      const int followers = int(ceil_div(work.key_tiles - tiles, share_size_));
+      split.split_units[blockIdx.x] = {b_,         piece.kv_head,          piece.first_row,
+                                       piece.rows, piece.sequence.q_start, piece.sequence.valid,
+                                       followers};
     }
     position_ += tiles;
     return true;
   }
 
-  // A packed sequence that is not valid has no rows here: fill_unserved_rows marks it.
-  static TWINATTN_DEVICE int rows_of(const Params& p, const Sequence& s) {
-    return (p.cu_seqlens_q ? s.q_length : s.q_extent) * p.group;
-  }
-
  private:
   struct Work {
-    int rows, row_tiles, first_key, key_tiles;
+    Range keys;
+    int rows, key_tiles;
     int64_t total;
   };
 
   static TWINATTN_DEVICE Work work_of(const Params& p, const CacheSplit& split, const Sequence& s) {
-    const Range keys = keys_of_any(p, s, 0, s.q_length);
     Work work;
-    work.rows = rows_of(p, s);
-    work.row_tiles = ceil_div(work.rows, split.tile_rows);
-    work.first_key = keys.begin;
-    work.key_tiles = keys.empty() ? 1 : ceil_div(keys.end - keys.begin, split.tile_keys);
-    work.total = int64_t(work.row_tiles) * work.key_tiles * (p.kv_heads / split.abreast);
+    work.keys = keys_of_any(p, s, 0, s.q_length);
+    // A packed sequence that is not valid has no rows here: fill_unserved_rows marks it.
+    work.rows = (p.cu_seqlens_q ? s.q_length : s.q_extent) * p.group;
+    work.key_tiles = work.keys.empty() ? 1 : ceil_div(work.keys.end - work.keys.begin, kTileKeys);
+    work.total = int64_t(ceil_div(work.rows, kTileRows) * split.head_sets) * work.key_tiles;
     return work;
   }
 
   int64_t position_, end_, share_size_, before_;
-  int b_;
+  int b_, head_in_set_;
+  bool leader_;
 };
 
 }  // namespace twinattn::attention

@@ -52,7 +52,8 @@ void backward_of(const Params& p, const Gradients& g, Context& context) {
   Gradients written = g;
   if (parts > 1) written.dk = scratch_rows(p.head_size), written.dv = scratch_rows(p.value_size);
   const QueryTiles query_tiles =
-      (needs_general_kernel(p) ? run_backward<T, true> : run_backward<T, false>)(p, written, heads, context);
+      (needs_general_backward(p) ? run_backward<T, true> : run_backward<T, false>)(p, written, heads,
+                                                                                   context);
   if (parts > 1) add(written.dk, g.dk, p.head_size), add(written.dv, g.dv, p.value_size);
   if (g.dbias) write_bias_gradient(p, g, query_tiles, context);
 }

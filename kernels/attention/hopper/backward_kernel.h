@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/attention/hopper/bias_ring.h"
 #include "kernels/attention/hopper/score_gradient.h"
 #include "kernels/attention/hopper/store.h"
 
@@ -20,6 +21,7 @@ struct BackwardArguments {
   QueryTiles query_tiles;
   Scaling scaling;
   int heads_per_item;  // the query heads that stream past one held tile
+  MatrixMap bias;
 };
 
 template <class T, class Tiling, Computes kComputes, bool kGeneral>
@@ -44,6 +46,7 @@ struct Backward {
   using StreamedValued = sm90::Tile<kStreamedRows, kValueSize>;
   using SlopeTile = sm90::Tile<kStreamedRows, kHeldRows>;
   using Scores = ScoreTile<T, kHeld, kStreamedRows>;
+  using Bias = BiasRing<kHeld, kHeldRows, kStreamedRows, kGeneral && kHeadSize <= 128 ? kStages : 0>;
   template <bool kPresent, class Member>
   using Optional = std::conditional_t<kPresent, Member, char>;
 
@@ -59,7 +62,8 @@ struct Backward {
     StreamedValued streamed_valued[kStages];
     Optional<kNeedsSlopes, HeldValued> held_valued;
     Optional<kAddsDq, SlopeTile> slopes[2];
-    Optional<kAddsDq, float4[kDqQueries / 8][32]> dq[kConsumerWarps];
+    Bias bias;
+    alignas(128) Optional<kAddsDq && !Tiling::kDqFirst, float4[kDqQueries / 8][32]> dq[kConsumerWarps];
     Optional<kHoldsKeys, RowTerms<kStreamedRows>> terms[kStages];
     sm90::Pipe<1> held_pipe;
     sm90::Pipe<kStages> pipe;
@@ -127,7 +131,8 @@ struct Backward {
       }
       if (sm90::elect_one()) {
         shared_.notes[stage] = {step, head, kAddsDq && has_terms ? tiles.dq_of(tile) : nullptr};
-        loaded.arrive_expecting(StreamedScoring::kBytes + (has_terms ? sizeof(shared_.terms[0]) : 0));
+        loaded.arrive_expecting(StreamedScoring::kBytes + Bias::bytes(a_.bias) +
+                                (has_terms ? sizeof(shared_.terms[0]) : 0));
         a_.streamed_scoring.load(shared_.streamed_scoring[stage], span, step.first, loaded);
         if (has_terms)
           sm90::bulk_load(sm90::shared_address(&shared_.terms[stage]), tiles.terms_of(tile),
@@ -135,6 +140,7 @@ struct Backward {
         shared_.valued_loaded[stage].arrive_expecting(StreamedValued::kBytes);
         a_.streamed_valued.load(shared_.streamed_valued[stage], span, step.first,
                                 shared_.valued_loaded[stage]);
+        shared_.bias.load(a_.bias, stage, item, h, step, loaded);
       }
       at_.advance();
       if (opens_item) load_held(item);
@@ -179,10 +185,10 @@ struct Backward {
         const Range whole = Scores::wholly_visible(a_.p, item.sequence, first + 16 * warp_);
         if constexpr (!kHoldsKeys)
           held_terms_ = HeldRowTerms(a_.p, a_.query_tiles, item, item.head, first + 16 * warp_);
-        if constexpr (Tiling::kHeldInRegisters >= 1 && kNeedsSlopes)
+        if constexpr (Tiling::kHoldsInRegisters) {
           sm90::load_rows(valued_rows_, shared_.held_valued, 16 * warp_);
-        if constexpr (Tiling::kHeldInRegisters >= 2)
           sm90::load_rows(scoring_rows_, shared_.held_scoring, 16 * warp_);
+        }
         for (bool accumulate = false; !step(item, whole, accumulate);) accumulate = true;
         shared_.held_pipe.release(held_at);
         store(item);
@@ -199,14 +205,14 @@ struct Backward {
       float scores[kStreamedRows / 2], slopes[kStreamedRows / 2];
       shared_.pipe.wait(at_);
       turns_.take();
-      if constexpr (Tiling::kHeldInRegisters >= 2) {
+      if constexpr (Tiling::kHoldsInRegisters) {
         sm90::start_product<T>(scores, scoring_rows_, sm90::rows_of(scoring), false);
       } else {
         sm90::start_product<T>(scores, sm90::rows_of(shared_.held_scoring, 64 * warpgroup_),
                                sm90::rows_of(scoring), false);
       }
       shared_.valued_loaded[stage].wait(at_.parity);
-      if constexpr (kNeedsSlopes && Tiling::kHeldInRegisters >= 1) {
+      if constexpr (Tiling::kHoldsInRegisters) {
         sm90::start_product<T>(slopes, valued_rows_, sm90::rows_of(valued), false);
       } else if constexpr (kNeedsSlopes) {
         sm90::start_product<T>(slopes, sm90::rows_of(shared_.held_valued, 64 * warpgroup_),
@@ -227,19 +233,21 @@ struct Backward {
         shared_.slopes_stored[slopes_at_.stage].arrive_warp();
         float* const target = note.dq;
         float dq[kDqQueries / 2];
-        if constexpr (Tiling::kDqFirst) start_dq(dq);
-        sm90::start_product<T>(scoring_gradient_, gradients, sm90::columns_of(scoring), accumulate);
-        if constexpr (!Tiling::kDqFirst) start_dq(dq);
-        sm90::finish_products<1>();
-        if constexpr (Tiling::kDqFirst)
-          add_dq(dq, target);
-        else
+        if constexpr (Tiling::kDqFirst) {
+          start_dq(dq);
+          sm90::start_product<T>(scoring_gradient_, gradients, sm90::columns_of(scoring), accumulate);
+          sm90::finish_products<1>(dq);
+          add_dq_directly(dq, target);
+          sm90::finish_products<0>(weights, gradients, dv_, scoring_gradient_);
           shared_.pipe.release(at_);
-        sm90::finish_products<0>(weights, gradients, dv_, scoring_gradient_);
-        if constexpr (!Tiling::kDqFirst)
-          add_dq(dq, target);
-        else
+        } else {
+          sm90::start_product<T>(scoring_gradient_, gradients, sm90::columns_of(scoring), accumulate);
+          start_dq(dq);
+          sm90::finish_products<1>();
           shared_.pipe.release(at_);
+          sm90::finish_products<0>(weights, gradients, dv_, scoring_gradient_, dq);
+          add_dq_staged(dq, target);
+        }
       } else {
         if constexpr (kNeedsSlopes)
           sm90::start_product<T>(scoring_gradient_, gradients, sm90::columns_of(scoring), accumulate);
@@ -263,10 +271,11 @@ struct Backward {
           score_gradient(a_.p, a_.scaling, view, terms,
                          __any_sync(sm90::kAllLanes, !whole.covers(first, first + kStreamedRows)));
       if constexpr (kGeneral) {
-        view.prefetch_next_bias(note.head.h);
+        if (!a_.bias) view.prefetch_next_bias(note.head.h);
         sm90::finish_products<0>(scores);
         if constexpr (kNeedsSlopes) sm90::pin(slopes);
-        rule.general(scores, slopes, note.head, __any_sync(sm90::kAllLanes, note.step.partial), false);
+        rule.general(scores, slopes, note.head, __any_sync(sm90::kAllLanes, note.step.partial), false,
+                     shared_.bias.reader(a_.bias, at_.stage, warp_));
       } else {
         sm90::finish_products<kNeedsSlopes>(scores);
         rule.weigh(scores);
@@ -298,8 +307,16 @@ struct Backward {
       slopes_at_.advance();
     }
 
-    TWINATTN_DEVICE void add_dq(float (&dq)[kDqQueries / 2], float* tile) {
-      sm90::pin(dq);
+    TWINATTN_DEVICE void add_dq_directly(const float (&dq)[kDqQueries / 2], float* tile) const {
+      static_assert(kHeadSize != 96, "its warpgroups overlap");
+      const int feature = dq_first_feature() + warp_ % 4 * 16;
+      if (!tile) return;
+      float* const own = tile + feature * kStreamedRows + 16 * dq_first_query() + 4 * sm90::lane_index();
+#pragma unroll
+      for (int e = 0; e < kDqQueries / 2; e += 4) sm90::add_four(own + 32 * e, dq + e);
+    }
+
+    TWINATTN_DEVICE void add_dq_staged(const float (&dq)[kDqQueries / 2], float* tile) {
       const int feature = dq_first_feature() + warp_ % 4 * 16;
       // With 96 features the warpgroups overlap.
       if (kHeadSize == 96 && warpgroup_ == 1 && feature < 64) return;
@@ -357,7 +374,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     sm90::fence_async_proxy();
   }
   __syncthreads();
-  sm90::wait_for_previous_kernel();
+  gpu::wait_for_previous_kernel();
 
   if (warp < 4) {
     sm90::shrink_registers<Kernel::kProducerRegisters>();
@@ -383,6 +400,7 @@ void launch_backward(BackwardArguments& a, int heads_per_item, Context& context)
                              kHoldsKeys ? row_bytes : row_bytes / p.group, context);
   if (context.sizing || a.schedule.blocks == 0) return;
 
+  a.bias = Kernel::Bias::map_of(p);
   a.held_scoring =
       make_token_map<typename Kernel::HeldScoring>(p, kHeld, kHoldsKeys ? p.k : p.q, p.head_size);
   a.held_valued =

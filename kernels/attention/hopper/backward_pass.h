@@ -15,7 +15,9 @@ QueryTiles run_backward(const Params& p, const Gradients& g, int heads_per_item,
   with_bucket<!kGeneral>(p, [&](auto size) {
     if constexpr (size.value <= 128) {
       using All = typename Bucket<size.value, kGeneral>::All;
-      if (!g.deterministic) {
+      // The two passes are not built for 96, and would pad it.
+      const bool few_keys = size.value != 96 && !p.cu_seqlens_q && p.kv_tokens <= kFewKeys;
+      if (!g.deterministic && !few_keys) {
         a.query_tiles = prepare_query_tiles(p, g, All::kStreamed, size.value, context);
         launch_backward<T, All, Computes::all, kGeneral>(a, heads_per_item, context);
         return finish_dq(p, g, a.query_tiles, context);

@@ -2,6 +2,7 @@
 // there, so the sum needs no atomics and no temporary, and is the same on every run.
 #include "kernels/attention/hopper/passes.h"
 #include "kernels/attention/hopper/score_gradient.h"
+#include "kernels/attention/hopper/store.h"
 #include "kernels/attention/hopper/tilings.h"
 
 namespace twinattn::attention::hopper {
@@ -19,22 +20,24 @@ struct BiasArguments {
   Scaling scaling;
   int sizes[4];
   bool summed[4];
+  bool stores_directly;
 };
 
 template <int kHeadSize>
 struct Storage {
-  static constexpr int kKeys = kHeadSize == 256 ? 64 : 96;
+  static constexpr int kKeys = kHeadSize == 256 ? 64 : 96, kStages = kHeadSize == 256 ? 1 : 2;
   using QueryTile = sm90::Tile<kQueries, kHeadSize>;
   using KeyTile = sm90::Tile<kKeys, kHeadSize>;
 
+  struct Operands {
+    QueryTile q, dout;
+    KeyTile k, v;
+  };
   union {
-    struct {
-      QueryTile q, dout;
-      KeyTile k, v;
-    } in;
+    Operands in[kStages];
     float sums[kQueries][kKeys + 1];
   };
-  sm90::Barrier loaded;
+  sm90::Pipe<kStages> pipe;
 };
 
 // Walks the score tiles that add to this block's tile, passing over those that are wholly hidden.
@@ -104,62 +107,113 @@ TWINATTN_DEVICE void write_sums(const BiasArguments& a, const int (&at)[4],
   }
 }
 
+// One warp's view of the terms, which runs a whole ring ahead of the sum.
+template <class Shared>
+class OperandLoader {
+ public:
+  TWINATTN_DEVICE explicit OperandLoader(const BiasArguments& a) : next_(a) {}
+
+  TWINATTN_DEVICE void load_next(const BiasArguments& a, Shared& shared) {
+    if (__any_sync(sm90::kAllLanes, next_.done)) return;
+    const Item& item = next_.item;
+    auto& in = shared.in[at_.stage];
+    sm90::Barrier& loaded = shared.pipe.acquire(at_);
+    if (sm90::elect_one()) {
+      loaded.arrive_expecting(sizeof(in));
+      a.q.load(in.q, item.queries(item.head), item.first, loaded);
+      a.k.load(in.k, item.keys(item.head / a.p.group), next_.first_key(), loaded);
+      a.dout.load(in.dout, item.queries(item.head), item.first, loaded);
+      a.v.load(in.v, item.keys(item.head / a.p.group), next_.first_key(), loaded);
+    }
+    at_.advance();
+    next_.advance(a);
+    __syncwarp();
+  }
+
+ private:
+  Terms<Shared::kKeys> next_;
+  sm90::Cursor<Shared::kStages> at_;
+};
+
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kThreads, 1) bias_gradient_kernel(const __grid_constant__ BiasArguments a) {
-  constexpr int kKeys = Storage<kHeadSize>::kKeys;
+  using Shared = Storage<kHeadSize>;
+  constexpr int kKeys = Shared::kKeys;
+  // It is in the warpgroup whose turn comes second, so it seldom waits for a stage to be freed.
+  constexpr int kLoadingWarp = 4;
   using Scores = ScoreTile<T, Axis::queries, kKeys>;
-  auto& shared = sm90::shared_storage<Storage<kHeadSize>>();
+  auto& shared = sm90::shared_storage<Shared>();
   const Params& p = a.p;
   const int warp = sm90::uniform(threadIdx.x / 32), lane = sm90::lane_index();
   if (threadIdx.x == 0) {
-    shared.loaded.init(1);
+    shared.pipe.init(1, kThreads / 32);
     sm90::fence_async_proxy();
   }
+  __syncthreads();
+  OperandLoader<Shared> loader(a);
+  for (int stage = 0; warp == kLoadingWarp && stage < Shared::kStages; ++stage) loader.load_next(a, shared);
 
-  Terms<kKeys> next(a);
-  auto load_next = [&] {
-    __syncthreads();
-    if (next.done || warp != 0 || !sm90::elect_one()) return;
-    const Item& item = next.item;
-    shared.loaded.arrive_expecting(sizeof(shared.in));
-    a.q.load(shared.in.q, item.queries(item.head), item.first, shared.loaded);
-    a.k.load(shared.in.k, item.keys(item.head / p.group), next.first_key(), shared.loaded);
-    a.dout.load(shared.in.dout, item.queries(item.head), item.first, shared.loaded);
-    a.v.load(shared.in.v, item.keys(item.head / p.group), next.first_key(), shared.loaded);
+  // Terms that differ only in batch and head have the same bias.
+  Terms<kKeys> tile(a);
+  typename Scores::BiasPairs bias;
+  const bool holds_bias = !a.summed[0] && !a.summed[1] && !__any_sync(sm90::kAllLanes, tile.done) &&
+                          Scores(p, tile.item, tile.item.first + 16 * warp, tile.first_key())
+                              .read_bias_pairs(bias, tile.item.head);
+  auto fetch_bias = [&](typename Scores::BiasPairs& pairs) {
+#pragma unroll
+    for (int e = 0; e < kKeys / 4; ++e) pairs[e] = bias[e];
+    return holds_bias;
   };
-  load_next();
 
+  const sm90::Turns<2> turns(warp / 4);
   float sums[kKeys / 2] = {};
-  for (uint32_t parity = 0; !__any_sync(sm90::kAllLanes, next.done); parity ^= 1) {
-    const Terms<kKeys> tile = next;
+  for (sm90::Cursor<Shared::kStages> at; !__any_sync(sm90::kAllLanes, tile.done);
+       at.advance(), tile.advance(a)) {
     const int first_row = tile.item.first + 16 * warp;
     const HeldRowTerms row_terms(p, a.query_tiles, tile.item, tile.item.head, first_row);
     const HeadTerms head = head_terms(p, tile.item.b, tile.item.head);
-    next.advance(a);
 
     float scores[kKeys / 2], slopes[kKeys / 2];
-    shared.loaded.wait(parity);
-    sm90::start_product<T>(scores, sm90::rows_of(shared.in.q, warp / 4 * 64), sm90::rows_of(shared.in.k),
-                           false);
-    sm90::start_product<T>(slopes, sm90::rows_of(shared.in.dout, warp / 4 * 64), sm90::rows_of(shared.in.v),
-                           false);
+    const auto& in = shared.in[at.stage];
+    shared.pipe.wait(at);
+    turns.take();
+    sm90::start_product<T>(scores, sm90::rows_of(in.q, warp / 4 * 64), sm90::rows_of(in.k), false);
+    sm90::start_product<T>(slopes, sm90::rows_of(in.dout, warp / 4 * 64), sm90::rows_of(in.v), false);
+    turns.pass();
     sm90::finish_products<0>(scores, slopes);
-    load_next();
+    shared.pipe.release(at);
+    if (warp == kLoadingWarp) loader.load_next(a, shared);
 
     const Scores view(p, tile.item, first_row, tile.first_key());
     const Range whole = Scores::wholly_visible(p, tile.item.sequence, first_row);
     const bool clipped = !whole.covers(tile.first_key(), tile.first_key() + kKeys);
-    score_gradient(p, a.scaling, view, row_terms, clipped).general(scores, slopes, head, tile.partial, true);
+    score_gradient(p, a.scaling, view, row_terms, clipped)
+        .general(scores, slopes, head, tile.partial, true, fetch_bias);
     const int real_rows = tile.item.sequence.q_length - first_row - lane / 4;
 #pragma unroll
     for (int e = 0; e < kKeys / 2; ++e) sums[e] += 8 * row_of(e) < real_rows ? slopes[e] : 0;
   }
+  // Leaves no arrival behind for the next block.
+  if (warp < 4) turns.take();
 
+  if (a.stores_directly) {
+    const Rows from_tile{static_cast<T*>(a.dbias.data) + tile.first_key(), a.dbias.batch_stride,
+                         a.dbias.query_stride, a.dbias.head_stride, 1};
+    return store_directly<T>(from_tile, {tile.at[3], tile.at[2], 0, p.q_tokens},
+                             tile.at[1] * kQueries + 16 * warp, p.kv_tokens - tile.first_key(), sums, {1, 1});
+  }
+  __syncthreads();
 #pragma unroll
   for (int e = 0; e < kKeys / 2; ++e)
     shared.sums[16 * warp + lane / 4 + 8 * row_of(e)][lane % 4 * 2 + column_of(e)] = sums[e];
   __syncthreads();
-  write_sums<kKeys>(a, next.at, shared.sums);
+  write_sums<kKeys>(a, tile.at, shared.sums);
+}
+
+bool can_store_directly(const Params& p, const Pairs& dbias) {
+  const int64_t steps = dbias.batch_stride | dbias.head_stride | dbias.query_stride | p.kv_tokens;
+  return dbias.dtype == p.dtype && dbias.key_stride == 1 && dbias.query_stride != 0 &&
+         (reinterpret_cast<uintptr_t>(dbias.data) / 2 | steps) % 8 == 0;
 }
 
 template <class T, int kHeadSize>
@@ -182,6 +236,7 @@ void launch_bias_gradient(const Params& p, const Gradients& g, const QueryTiles&
                   query_tiles,
                   tile_map,
                   Scaling(p)};
+  a.stores_directly = can_store_directly(p, g.dbias);
   int64_t blocks = 1;
   for (int axis = 0; axis < 4; ++axis) {
     a.sizes[axis] = sizes[axis];

@@ -6,7 +6,7 @@ namespace twinattn::attention::hopper {
 void forward(const Params& p, Context& context) {
   with_half_type(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    (needs_general_kernel(p) ? run_forward<T, true> : run_forward<T, false>)(p, context);
+    (needs_general_forward(p) ? run_forward<T, true> : run_forward<T, false>)(p, context);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/attention/hopper/bias_ring.h"
 #include "kernels/attention/hopper/softmax.h"
 #include "kernels/attention/hopper/store.h"
 
@@ -16,6 +17,7 @@ struct ForwardArguments {
   Schedule schedule;
   TileMap tile_map;
   Scaling scaling;
+  MatrixMap bias;
 };
 
 template <class T, class Tiling, bool kGeneral>
@@ -33,6 +35,7 @@ struct Forward {
   using VTile = sm90::Tile<kKeys, Tiling::kValueSize>;
   using OutTile = sm90::Tile<16, Tiling::kValueSize>;
   using Scores = ScoreTile<T, Axis::queries, kKeys>;
+  using Bias = BiasRing<Axis::queries, kQueries, kKeys, kGeneral ? kStages : 0>;
 
   static constexpr int kInputBytes = kWarpgroups * QTile::kBytes + kStages * (KTile::kBytes + VTile::kBytes);
   static constexpr bool kStagesOutput =
@@ -43,6 +46,7 @@ struct Forward {
     KTile k[kStages];
     VTile v[kStages];
     std::conditional_t<kStagesOutput, OutTile, char> out[4 * kWarpgroups];
+    Bias bias;
     sm90::Pipe<1> q_pipe[kWarpgroups];
     sm90::Pipe<kStages> k_pipe, v_pipe;
     Step steps[kStages];
@@ -85,8 +89,9 @@ struct Forward {
         sm90::Barrier& loaded = shared_.k_pipe.acquire(k_at_);
         if (sm90::elect_one()) {
           shared_.steps[k_at_.stage] = step;
-          loaded.arrive_expecting(KTile::kBytes);
+          loaded.arrive_expecting(KTile::kBytes + Bias::bytes(a_.bias));
           a_.k.load(shared_.k[k_at_.stage], item.keys(kv_head), step.first, loaded);
+          shared_.bias.load(a_.bias, k_at_.stage, item, item.head, step, loaded);
         }
         k_at_.advance();
         // Values are wanted one step after their keys.
@@ -163,6 +168,11 @@ struct Forward {
       sm90::start_product<T>(out_, weights_, sm90::columns_of(shared_.v[v_at_.stage]), accumulating_);
     }
 
+    TWINATTN_DEVICE void release_keys() {
+      shared_.k_pipe.release(k_at_);
+      k_at_.advance();
+    }
+
     // Returns whether this was the item's last tile.
     template <bool kOpensItem>
     TWINATTN_DEVICE bool step() {
@@ -183,8 +193,7 @@ struct Forward {
       const bool clipped = __any_sync(sm90::kAllLanes, !whole_.covers(tile.first, tile.first + kKeys));
 
       sm90::finish_products<1>(scores);
-      shared_.k_pipe.release(k_at_);
-      k_at_.advance();
+      if constexpr (!kGeneral) release_keys();
       if (!Tiling::kQueriesInRegisters && last) shared_.q_pipe[warpgroup_].release(q_at());
       const RunningSoftmax previous = softmax_;
       if constexpr (kOpensItem) softmax_ = RunningSoftmax();
@@ -212,10 +221,13 @@ struct Forward {
       const Params& p = a_.p;
       const Scores view(p, item(), item().first + 16 * warp_, tile.first);
       const HeadTerms& head = shared_.heads[count_ % kItems];
+      if (p.softcap.narrow != 0) squash(scores, a_.scaling);
       if constexpr (kGeneral) {
-        if (p.softcap.narrow != 0) squash(scores, a_.scaling);
-        view.prefetch_next_bias(head.h);
-        view.add_terms(scores, a_.scaling, head, __any_sync(sm90::kAllLanes, tile.partial));
+        if (!a_.bias) view.prefetch_next_bias(head.h);
+        view.add_terms(scores, a_.scaling, head, __any_sync(sm90::kAllLanes, tile.partial),
+                       shared_.bias.reader(a_.bias, k_at_.stage, warp_));
+        // The bias shares their stage.
+        release_keys();
       }
       if (clipped) view.hide_out_of_range(scores);
       const bool moved = softmax_.template absorb<!kOpensItem>(scores, a_.scaling);
@@ -251,7 +263,7 @@ struct Forward {
     const ForwardArguments& a_;
     Storage& shared_;
     const int warp_, warpgroup_;
-    const sm90::Turns<kWarpgroups, Tiling::kTakesTurns> turns_;
+    const sm90::Turns<kWarpgroups> turns_;
     sm90::Cursor<kStages> k_at_, v_at_;
     uint32_t count_ = 0;
     Range whole_;
@@ -277,7 +289,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     sm90::fence_async_proxy();
   }
   __syncthreads();
-  sm90::wait_for_previous_kernel();
+  gpu::wait_for_previous_kernel();
 
   if (warp < 4) {
     sm90::shrink_registers<Kernel::kProducerRegisters>();
@@ -299,6 +311,7 @@ void launch_forward(const Params& p, Context& context) {
 
   a.p = p;
   a.scaling = Scaling(p);
+  a.bias = Kernel::Bias::map_of(p);
   a.q = make_token_map<typename Kernel::QTile>(p, Axis::queries, p.q, p.head_size);
   a.k = make_token_map<typename Kernel::KTile>(p, Axis::keys, p.k, p.head_size);
   a.v = make_token_map<typename Kernel::VTile>(p, Axis::keys, p.v, p.value_size);

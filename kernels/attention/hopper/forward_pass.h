@@ -14,22 +14,16 @@ double padded_scores(const Params& p) {
          round_up(p.kv_tokens / sequences, Tiling::kKeys);
 }
 
-template <class T, class Long, class Short, bool kGeneral>
-void launch_best_fit(const Params& p, Context& context) {
-  // About what larger tiles gain when they waste nothing.
-  constexpr double kLongGain = 1.08;
-  if (padded_scores<Long>(p) > kLongGain * padded_scores<Short>(p))
-    return launch_forward<T, Short, kGeneral>(p, context);
-  launch_forward<T, Long, kGeneral>(p, context);
-}
-
 template <class T, bool kGeneral>
 void run_forward(const Params& p, Context& context) {
+  // About what larger tiles gain when they waste nothing.
+  constexpr double kLongGain = 1.08;
   with_bucket<!kGeneral>(p, [&](auto size) {
-    using Tilings = Bucket<size.value, kGeneral>;
-    using Short = typename Tilings::Short;
-    if (is_banded(p)) return launch_best_fit<T, typename Tilings::Banded, Short, kGeneral>(p, context);
-    launch_best_fit<T, typename Tilings::Full, Short, kGeneral>(p, context);
+    using Long = typename Bucket<size.value, kGeneral>::Long;
+    using Short = typename Bucket<size.value, kGeneral>::Short;
+    if (padded_scores<Long>(p) > kLongGain * padded_scores<Short>(p))
+      return launch_forward<T, Short, kGeneral>(p, context);
+    launch_forward<T, Long, kGeneral>(p, context);
   });
 }
 

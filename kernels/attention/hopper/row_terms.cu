@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) prepare_tiles(const __grid_constant_
   constexpr int kRowThreads = 8, kPasses = kMostQueries * kRowThreads / kThreads;
   __shared__ float dots[kMostQueries];
   const Params& p = a.p;
-  sm90::let_next_kernel_start();
+  gpu::let_next_kernel_start();
   const BlockTile tile(p, a.tiles, blockIdx.x);
   if (tile.rows == 0) return;
 
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads) round_dq(const __grid_constant__ Til
   const float4* sums = reinterpret_cast<const float4*>(a.tiles.dq_of(tile.index)) + lane;
   const float scale = p.scale.narrow;
   auto& rows = turned[threadIdx.x / 32];
-  sm90::wait_for_previous_kernel();
+  gpu::wait_for_previous_kernel();
 
   for (int group = threadIdx.x / 32; 8 * group < tile.rows; group += kThreads / 32) {
     float4 values[kMostFeatures / 16] = {};

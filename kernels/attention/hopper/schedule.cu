@@ -13,7 +13,7 @@ constexpr int kScanThreads = 1024;
 
 __global__ void __launch_bounds__(kScanThreads)
     prepare_schedule(const __grid_constant__ Params p, const Schedule schedule) {
-  sm90::let_next_kernel_start();
+  gpu::let_next_kernel_start();
   if (threadIdx.x == 0) *schedule.counter = 0;
   if (!schedule.tiles_before) return;
 

@@ -34,9 +34,9 @@ struct ScoreGradient {
 
   // Both, with every feature. The weights come out with dropout's zeros but not its scale. The gradient is
   // that of the score before the softcap, or with `of_bias` after it.
-  template <int kCount>
+  template <int kCount, class Fetch>
   TWINATTN_DEVICE void general(float (&scores)[kCount], float (&slopes)[kCount], const HeadTerms& head,
-                               bool partial, bool of_bias) const {
+                               bool partial, bool of_bias, Fetch fetch_bias) const {
     Bits<kCount> kept;
     if (p.dropout) {
       view.draw_dropout(head.pattern, [&](int e, bool keep) {
@@ -52,7 +52,7 @@ struct ScoreGradient {
 #pragma unroll
       for (int e = 0; e < kCount; ++e) slopes[e] *= of_bias ? 1 : softcap_slope(scores[e]);
     }
-    view.add_terms(scores, scaling, head, partial);
+    view.add_terms(scores, scaling, head, partial, fetch_bias);
     weigh(scores);
 #pragma unroll
     for (int e = 0; e < kCount; ++e) slopes[e] *= scores[e];

@@ -40,7 +40,11 @@ struct Scaling {
   }
 };
 
-inline bool needs_general_kernel(const Params& p) { return p.is_general() || Scaling(p).converts; }
+// The plain forward kernel has a softcap too, which there costs no registers.
+inline bool needs_general_forward(const Params& p) {
+  return p.mask || p.q_segments || p.dropout || Scaling(p).converts;
+}
+inline bool needs_general_backward(const Params& p) { return p.is_general() || Scaling(p).converts; }
 
 // Element e of an accumulator is in the thread's row e / 2 % 2, this far from its first column.
 TWINATTN_DEVICE constexpr int row_of(int e) { return e / 2 % 2; }
@@ -103,6 +107,9 @@ class ScoreTile {
   using Values = float[kCount];
 
  public:
+  // A 16-bit bias, in the order of the scores.
+  using BiasPairs = uint32_t[kCount / 2];
+
   // The rows and columns count within the sequence.
   TWINATTN_DEVICE ScoreTile(const Params& p, const Item& item, int first_row, int first_column)
       : p_(p), item_(item), first_row_(first_row), first_column_(first_column) {}
@@ -123,12 +130,14 @@ class ScoreTile {
     hide_outside(scores, visible, first_column_);
   }
 
-  // Everything between the softcap's tanh and the range masks.
-  TWINATTN_DEVICE void add_terms(Values& scores, const Scaling& scaling, const HeadTerms& head,
-                                 bool partial) const {
+  // Everything between the softcap's tanh and the range masks. `fetch(pairs)` gives the bias from somewhere
+  // nearer than global memory, or returns false.
+  template <class Fetch>
+  TWINATTN_DEVICE void add_terms(Values& scores, const Scaling& scaling, const HeadTerms& head, bool partial,
+                                 Fetch fetch) const {
     if (scaling.converts) {
       convert(scores, scaling);
-      if (p_.bias) add_bias_tile(scores, head.h);
+      if (p_.bias) add_bias_tile(scores, head.h, fetch);
       if (p_.alibi_slopes)
         add_alibi_tile(scores, {head.alibi_slope, head.alibi_slope}, {distance(0), distance(1)});
     }
@@ -153,6 +162,32 @@ class ScoreTile {
       use(e, is_kept(p_.dropout, row_factor[0], column_factor));
       use(e + 2, is_kept(p_.dropout, row_factor[1], column_factor));
     }
+  }
+
+  // Reads two keys at a time, or returns false if it cannot. With keys as rows, each 8 x 8 block is read
+  // untransposed and then turned.
+  TWINATTN_DEVICE bool read_bias_pairs(BiasPairs& pairs, int h) const {
+    const Pairs& bias = p_.bias;
+    const bool inside = first_row_ + 15 <= last_row() && first_column_ + kColumns - 1 <= last_column();
+    const int64_t steps = bias.batch_stride | bias.head_stride | bias.query_stride;
+    const bool even = (reinterpret_cast<uintptr_t>(bias.data) / 2 | steps) % 2 == 0;
+    if (!__all_sync(sm90::kAllLanes, inside && even && bias.key_stride == 1 && bias.dtype != DType::float32))
+      return false;
+    const int lane = sm90::lane_index();
+    const int i = (kQueryRows ? first_row_ : first_column_) + lane / 4;
+    const int j = (kQueryRows ? first_column_ : first_row_) + lane % 4 * 2;
+    const T* first = static_cast<const T*>(bias.data) + bias.offset(item_.b, h, i, j);
+#pragma unroll
+    for (int e = 0; e < kCount; e += 2) {
+      const int down = kQueryRows ? 8 * row_of(e) : column_of(e),
+                across = kQueryRows ? column_of(e) : 8 * row_of(e);
+      pairs[e / 2] = __ldg(reinterpret_cast<const uint32_t*>(first + down * bias.query_stride + across));
+    }
+    if constexpr (!kQueryRows) {
+#pragma unroll
+      for (uint32_t& pair : pairs) pair = sm90::transpose_matrix(pair);
+    }
+    return true;
   }
 
   // Brings the bias of the tile after this one into L2.
@@ -198,39 +233,19 @@ class ScoreTile {
     }
   }
 
-  // Reads two keys at a time. With keys as rows, each 8 x 8 block is read untransposed and then turned.
-  TWINATTN_DEVICE void add_paired_bias(Values& scores, int h) const {
-    const int lane = sm90::lane_index();
-    const int i = (kQueryRows ? first_row_ : first_column_) + lane / 4;
-    const int j = (kQueryRows ? first_column_ : first_row_) + lane % 4 * 2;
-    const T* first = static_cast<const T*>(p_.bias.data) + p_.bias.offset(item_.b, h, i, j);
-    uint32_t pairs[kCount / 2];
+  template <class Fetch>
+  TWINATTN_DEVICE void add_bias_tile(Values& scores, int h, Fetch fetch) const {
+    BiasPairs pairs;
+    if (fetch(pairs) || read_bias_pairs(pairs, h)) {
 #pragma unroll
-    for (int e = 0; e < kCount; e += 2) {
-      const int down = kQueryRows ? 8 * row_of(e) : column_of(e),
-                across = kQueryRows ? column_of(e) : 8 * row_of(e);
-      pairs[e / 2] = __ldg(reinterpret_cast<const uint32_t*>(first + down * p_.bias.query_stride + across));
+      for (int e = 0; e < kCount; e += 2) {
+        const float2 bias = sm90::unpack<T>(pairs[e / 2]);
+        scores[e] = add_bias(scores[e], bias.x);
+        scores[e + 1] = add_bias(scores[e + 1], bias.y);
+      }
+    } else if (lesser(last_row(), last_column()) >= 0) {
+      p_.bias.dtype == DType::float32 ? add_strided_bias<float>(scores, h) : add_strided_bias<T>(scores, h);
     }
-#pragma unroll
-    for (int e = 0; e < kCount; e += 2) {
-      const float2 bias = sm90::unpack<T>(kQueryRows ? pairs[e / 2] : sm90::transpose_matrix(pairs[e / 2]));
-      scores[e] = add_bias(scores[e], bias.x);
-      scores[e + 1] = add_bias(scores[e + 1], bias.y);
-    }
-  }
-
-  TWINATTN_DEVICE void add_bias_tile(Values& scores, int h) const {
-    const Pairs& bias = p_.bias;
-    if (lesser(last_row(), last_column()) < 0) return;
-    if (bias.dtype == DType::float32) return add_strided_bias<float>(scores, h);
-    const bool inside = first_row_ + 15 <= last_row() && first_column_ + kColumns - 1 <= last_column();
-    const bool even = (reinterpret_cast<uintptr_t>(bias.data) / 2 | bias.batch_stride | bias.head_stride |
-                       bias.query_stride) %
-                          2 ==
-                      0;
-    if (__all_sync(sm90::kAllLanes, inside && even && bias.key_stride == 1))
-      return add_paired_bias(scores, h);
-    add_strided_bias<T>(scores, h);
   }
 
   TWINATTN_DEVICE float distance(int r) const {

@@ -5,98 +5,106 @@
 // Every tile choice of the Hopper kernels. A call runs in the smallest bucket that covers both head sizes.
 namespace twinattn::attention::hopper {
 
-template <int kD, int kDv, int kGroups, int kKeyCount, int kStageCount, bool kHoldsQueries,
-          bool kRotates = true, bool kOverlaps = true>
+// How a kernel orders its work.
+enum Option : unsigned {
+  kTurns = 1,  // see sm90::Turns; the forward kernels always take them
+  kFence = 2,  // see sm90::SchedulingFence
+  // Spares shared memory's bandwidth. Forward that is q, and in the pass for dq it is q and dout.
+  kHeldInRegisters = 4,
+  // dq's product goes before dk's, and is added to global memory from registers while dk's runs.
+  kEarlyDq = 8,
+};
+
+template <int kD, int kDv, int kGroups, int kKeyCount, int kStageCount, unsigned kOptions>
 struct ForwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kWarpgroups = kGroups;  // of 64 queries each
   static constexpr int kKeys = kKeyCount, kStages = kStageCount;
-  // Spares shared memory's bandwidth and frees q's buffer early, where registers allow.
-  static constexpr bool kQueriesInRegisters = kHoldsQueries;
-  // See sm90::Turns and sm90::SchedulingFence.
-  static constexpr bool kTakesTurns = kRotates, kFences = kOverlaps;
+  static constexpr bool kQueriesInRegisters = kOptions & kHeldInRegisters, kFences = kOptions & kFence;
 };
 
-template <int kD, int kDv, int kRows, int kStageCount, int kHeld = 0, bool kRotates = true,
-          bool kDqBeforeDk = false, bool kOverlaps = false>
+template <int kD, int kDv, int kRows, int kStageCount, unsigned kOptions>
 struct BackwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kStreamed = kRows, kStages = kStageCount;
-  // 1 keeps the held v or dout in registers, and 2 the held k or q as well.
-  static constexpr int kHeldInRegisters = kHeld;
-  static constexpr bool kTakesTurns = kRotates, kDqFirst = kDqBeforeDk, kFences = kOverlaps;
+  static constexpr bool kTakesTurns = kOptions & kTurns, kFences = kOptions & kFence;
+  static constexpr bool kHoldsInRegisters = kOptions & kHeldInRegisters, kDqFirst = kOptions & kEarlyDq;
 };
 
-// Forward, Full serves calls with no window or causal mask, Banded the others, and Short any call for which
-// their tiles would be mostly padding. Backward, each name is a pass of `Computes`. The sizes are bounded by
-// registers and 227 KB of shared memory, and the general kernels keep registers spare for the bias. Within
-// those bounds, the choices have not been timed against each other.
+// Forward, Short serves the calls for which Long's tiles would be mostly padding. Backward, each name is a
+// pass of `Computes`. Registers and 227 KB of shared memory bound the sizes. A comment gives what a choice
+// gained on an H200; the fence is untimed in the forward kernels that have it.
 // clang-format off
 template <int kHeadSize, bool kGeneral> struct Bucket;
 
 template <> struct Bucket<64, false> {
-  using Full   = ForwardTiling<64, 64, 3, 128, 4, false>;
-  using Banded = Full;
-  using Short  = ForwardTiling<64, 64, 2, 128, 4, true>;
-  using All    = BackwardTiling<64, 64, 128, 2>;
-  using DkDv   = BackwardTiling<64, 64, 128, 4>;
-  using Dq     = BackwardTiling<64, 64, 128, 4, 2>;
+  // No fence: 8%. Turns: 9%. Two warpgroups on 192 keys lose 4%, and a polynomial exponential 2%.
+  using Long  = ForwardTiling<64, 64, 3, 128, 4, 0>;
+  using Short = ForwardTiling<64, 64, 2, 128, 4, kHeldInRegisters | kFence>;
+  using All   = BackwardTiling<64, 64, 128, 2, kEarlyDq>;  // 2% over turns and a staged dq
+  using DkDv  = BackwardTiling<64, 64, 128, 4, kFence>;    // 2% over turns
+  using Dq    = BackwardTiling<64, 64, 128, 4, kTurns | kHeldInRegisters>;
 };
 template <> struct Bucket<96, false> {
-  using Full   = ForwardTiling<96, 96, 2, 128, 3, true>;
-  using Banded = Full;
-  using Short  = ForwardTiling<96, 96, 2, 128, 3, true>;
-  using All    = BackwardTiling<96, 96, 80, 2>;
+  using Long  = ForwardTiling<96, 96, 2, 128, 3, kHeldInRegisters | kFence>;
+  using Short = Long;
+  using All   = BackwardTiling<96, 96, 80, 2, 0>;
 };
 template <> struct Bucket<128, false> {
-  using Full   = ForwardTiling<128, 128, 2, 128, 2, true>;
-  using Banded = Full;
-  using Short  = ForwardTiling<128, 128, 2, 128, 2, true>;
-  using All    = BackwardTiling<128, 128, 80, 2>;
-  using DkDv   = BackwardTiling<128, 128, 80, 3>;
-  using Dq     = BackwardTiling<128, 128, 128, 2>;
+  // No fence: 5%. Tiles of 160 or 176 keys gain nothing.
+  using Long  = ForwardTiling<128, 128, 2, 128, 2, kHeldInRegisters>;
+  using Short = Long;
+  using All   = BackwardTiling<128, 128, 80, 2, kEarlyDq>;  // 2% over turns and a staged dq
+  using DkDv  = BackwardTiling<128, 128, 80, 3, kTurns>;
+  using Dq    = BackwardTiling<128, 128, 128, 2, kTurns>;
 };
 template <> struct Bucket<192, false> {
-  using Full   = ForwardTiling<192, 128, 2, 128, 2, false>;
-  using Banded = Full;
-  using Short  = Full;
-  using DkDv   = BackwardTiling<192, 128, 48, 4>;
-  using Dq     = BackwardTiling<192, 128, 96, 2>;
+  using Long  = ForwardTiling<192, 128, 2, 128, 2, kFence>;
+  using Short = Long;
+  using DkDv  = BackwardTiling<192, 128, 48, 4, kTurns>;
+  using Dq    = BackwardTiling<192, 128, 96, 2, kTurns>;
 };
 template <> struct Bucket<256, false> {
-  using Full   = ForwardTiling<256, 256, 2, 80, 2, false>;
-  using Banded = Full;
-  using Short  = Full;
-  using Dk     = BackwardTiling<256, 256, 48, 2>;
-  using Dv     = BackwardTiling<256, 256, 48, 3>;
-  using Dq     = BackwardTiling<256, 256, 48, 2>;
+  using Long  = ForwardTiling<256, 256, 2, 80, 2, kFence>;
+  using Short = Long;
+  using Dk    = BackwardTiling<256, 256, 48, 2, kTurns>;
+  using Dv    = BackwardTiling<256, 256, 48, 3, kTurns>;
+  using Dq    = BackwardTiling<256, 256, 48, 2, kTurns>;
 };
 
+// The general kernels keep registers and shared memory for the bias.
 template <> struct Bucket<64, true> {
-  using Full   = ForwardTiling<64, 64, 2, 128, 4, false>;
-  using Banded = Full;
-  using Short  = Full;
-  using All    = BackwardTiling<64, 64, 96, 3>;
-  using DkDv   = BackwardTiling<64, 64, 96, 4>;
-  using Dq     = BackwardTiling<64, 64, 96, 4>;
+  using Long  = ForwardTiling<64, 64, 2, 128, 3, kFence>;
+  using Short = Long;
+  using All   = BackwardTiling<64, 64, 96, 2, kTurns>;
+  using DkDv  = BackwardTiling<64, 64, 96, 3, kTurns>;
+  using Dq    = BackwardTiling<64, 64, 96, 4, kTurns>;
 };
 template <> struct Bucket<128, true> {
-  using Full   = ForwardTiling<128, 128, 2, 96, 3, false>;
-  using Banded = Full;
-  using Short  = Full;
-  using All    = BackwardTiling<128, 128, 64, 2>;
-  using DkDv   = BackwardTiling<128, 128, 64, 4>;
-  using Dq     = BackwardTiling<128, 128, 96, 3>;
+  using Long  = ForwardTiling<128, 128, 2, 96, 2, kFence>;
+  using Short = Long;
+  using All   = BackwardTiling<128, 128, 64, 2, kTurns>;
+  using DkDv  = BackwardTiling<128, 128, 64, 3, kTurns>;
+  using Dq    = BackwardTiling<128, 128, 96, 2, kTurns>;
 };
 template <> struct Bucket<256, true> {
-  using Full   = ForwardTiling<256, 256, 2, 64, 2, false>;
-  using Banded = Full;
-  using Short  = Full;
-  using Dk     = BackwardTiling<256, 256, 48, 2>;
-  using Dv     = BackwardTiling<256, 256, 48, 3>;
-  using Dq     = BackwardTiling<256, 256, 48, 2>;
+  using Long  = ForwardTiling<256, 256, 2, 64, 2, kFence>;
+  using Short = Long;
+  using Dk    = BackwardTiling<256, 256, 48, 2, kTurns>;
+  using Dv    = BackwardTiling<256, 256, 48, 3, kTurns>;
+  using Dq    = BackwardTiling<256, 256, 48, 2, kTurns>;
 };
 // clang-format on
+
+// Up to this many keys, clearing and rounding a float32 dq costs more than computing the scores twice.
+// Two passes gain about 20% at head size 128, and up to 20% at 64.
+inline constexpr int kFewKeys = 384;
+
+// The cached kernel's stages. At head size 128, one block of 4 reads a cache 2% faster than two blocks of 3,
+// but with many rows the second block hides the softmax.
+constexpr int cache_stages(int head_size, bool few_rows) {
+  return head_size == 64 ? 6 : head_size == 128 && few_rows ? 4 : 3;
+}
 
 template <int kValue>
 using HeadSize = std::integral_constant<int, kValue>;

@@ -122,10 +122,10 @@ TWINATTN_KERNEL(Tiling::kThreads, Tiling::kBlocks)
 void cached_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT CacheSplit split,
                    Vectorized vectorized) {
   using Output = typename Tiling::Output;
-  using Walk = CacheWalk<Tiling::kThreads>;
+  using Walk = CacheWalk<Tiling::kThreads, Tiling::kQueries, Tiling::kKeys>;
   __shared__ typename Walk::Scratch scratch;
-  Walk walk(p, split, scratch);
-  for (CachePiece piece; walk.next(p, split, threadIdx.x == 0, piece); __syncthreads()) {
+  Walk walk(p, split, scratch, threadIdx.x == 0, [] { __syncthreads(); });
+  for (CachePiece piece; walk.next(p, split, piece); __syncthreads()) {
     CacheSource<Tiling> source(p, piece, vectorized);
     RunningRows<Tiling> rows(1);
     attend(rows, source);

@@ -25,6 +25,29 @@ TWINATTN_DEVICE void tensor_load(uint32_t to, const CUtensorMap& map, Coordinate
       : "memory");
 }
 
+// An L2 policy for what is read once: it makes room before anything else does.
+TWINATTN_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+TWINATTN_DEVICE uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+TWINATTN_DEVICE void tensor_load(uint32_t to, const CUtensorMap& map, Coordinates at, Barrier& done,
+                                 uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x[0]), "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3]), "r"(shared_address(&done)),
+      "l"(policy)
+      : "memory");
+}
+
 TWINATTN_DEVICE void tensor_prefetch(const CUtensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x[0]),
                "r"(at.x[1]), "r"(at.x[2]), "r"(at.x[3])
@@ -51,6 +74,11 @@ TWINATTN_DEVICE void bulk_add(float* to, uint32_t from, int bytes) {
                : "memory");
 }
 
+TWINATTN_DEVICE void add_four(float* to, const float* from) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(from[0]),
+               "f"(from[1]), "f"(from[2]), "f"(from[3]));
+}
+
 TWINATTN_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's bulk stores have read their shared memory.
@@ -63,12 +91,7 @@ TWINATTN_DEVICE void copy_or_zero(uint32_t to, const void* from, bool copy) {
                : "memory");
 }
 
-TWINATTN_DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kPending>
-TWINATTN_DEVICE void copy_wait() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
+TWINATTN_DEVICE void copy_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TWINATTN_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -94,11 +117,19 @@ TWINATTN_DEVICE uint32_t transpose_matrix(uint32_t pair) {
   return pair;
 }
 
+template <bool kTranspose>
 TWINATTN_DEVICE void load_matrices(uint32_t* to, uint32_t from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(from)
-               : "memory");
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(from)
+                 : "memory");
+  }
 }
 
 }  // namespace twinattn::sm90

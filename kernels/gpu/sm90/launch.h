@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "kernels/gpu/vendor.h"
+#include "kernels/gpu/launch.h"
 
 namespace twinattn::sm90 {
 

@@ -4,7 +4,7 @@
 
 #include "kernels/gpu/vendor.h"
 
-// How the warps of a block, its copy engine and neighbouring kernels wait for each other.
+// How the warps of a block and its copy engine wait for each other.
 namespace twinattn::sm90 {
 
 inline constexpr int kWarpgroupThreads = 128;
@@ -44,10 +44,9 @@ struct Barrier {
                  "r"(bytes)
                  : "memory");
   }
-  // Arrives once this thread's cp.async copies so far have landed.
-  TWINATTN_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
-                 : "memory");
+  // Holds the phase open until this thread's cp.async copies so far have landed. It is not an arrival.
+  TWINATTN_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   TWINATTN_DEVICE void wait(uint32_t parity) {
     asm volatile(
@@ -113,7 +112,7 @@ TWINATTN_DEVICE void named_barrier_arrive(int id, int threads) {
 }
 
 // Makes warpgroups issue their matrix work in rotation, so that one's softmax runs under another's products.
-template <int kWarpgroups, bool kEnabled>
+template <int kWarpgroups, bool kEnabled = true>
 class Turns {
  public:
   TWINATTN_DEVICE explicit Turns(int warpgroup)
@@ -140,9 +139,5 @@ template <int kCount>
 TWINATTN_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
-
-// A kernel launched early (see launch.h) must call this before it touches global memory.
-TWINATTN_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-TWINATTN_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace twinattn::sm90

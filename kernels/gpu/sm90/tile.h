@@ -127,8 +127,18 @@ TWINATTN_DEVICE void load_rows(uint32_t (&to)[Source::kColumns / 4], const Sourc
   const int lane = lane_index();
 #pragma unroll
   for (int k = 0; k < Source::kColumns / 16; ++k) {
-    load_matrices(to + 4 * k, tile.address(first_row + lane % 16, 16 * k + lane / 16 * 8));
+    load_matrices<false>(to + 4 * k, tile.address(first_row + lane % 16, 16 * k + lane / 16 * 8));
   }
+}
+
+// Loads 16 columns of the tile as a warp's rows.
+template <class Source>
+TWINATTN_DEVICE void load_columns(uint32_t (&to)[Source::kRows / 4], const Source& tile, int first_column) {
+  const int lane = lane_index();
+  const uint32_t first = tile.address(lane % 8 + lane / 16 * 8, first_column + (lane & 8));
+#pragma unroll
+  for (int k = 0; k < Source::kRows / 16; ++k)
+    load_matrices<true>(to + 4 * k, first + Source::unswizzled(16 * k, 0));
 }
 
 // Stores a warp's 16 rows as columns of the tile.

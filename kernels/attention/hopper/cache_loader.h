@@ -1,0 +1,177 @@
+#pragma once
+
+#include "kernels/attention/gpu/cache_split.h"
+#include "kernels/attention/hopper/matrix_map.h"
+#include "kernels/attention/hopper/scores.h"
+
+// The producer of the cached kernel. Each of its four warps brings in 16 rows of every tile: with the copy
+// engine when they lie together in one page, and otherwise row by row, since a page may be a single token.
+namespace twinattn::attention::hopper {
+
+inline constexpr int kCacheRows = 64, kCacheThreads = 2 * sm90::kWarpgroupThreads;
+using WarpgroupWalk = CacheWalk<sm90::kWarpgroupThreads, kCacheRows, kCacheRows>;
+
+struct CachedArguments {
+  MatrixMap k, v;
+  Params p;
+  CacheSplit split;
+  Scaling scaling;
+  bool q_vectorized, cache_vectorized;
+  bool read_once;  // so that it need not stay in L2, which reads 5% faster
+};
+
+template <int kHeadSize, int kStageCount>
+struct CacheStorage {
+  static constexpr int kStages = kStageCount;
+  static_assert(kStages >= 2, "two tiles are loaded before their queries");
+  using Tile = sm90::Tile<kCacheRows, kHeadSize>;
+
+  Tile q, k[kStages], v[kStages];
+  sm90::Pipe<1> q_pipe;
+  sm90::Pipe<kStages> pipe;
+  uint32_t bad_pages[kStages];  // a byte for each warp
+  CachePiece pieces[2];         // they come with q, by its parity; one with no rows is the end
+  WarpgroupWalk::Scratch walk;
+};
+
+// Copies a warp's 16 rows. Lane `first_lane` + r knows where row r is, or holds null for a row of zeros.
+template <class Tile>
+TWINATTN_DEVICE void gather(Tile& tile, const uint16_t* own_row, int first_lane, int features, int64_t stride,
+                            bool vectorized) {
+  constexpr int kChunks = Tile::kColumns / 8, kRowsAtOnce = 32 / kChunks;
+  const int lane = sm90::lane_index(), first_row = threadIdx.x / 32 * 16;
+  auto row_from = [&](int row) {
+    return reinterpret_cast<const uint16_t*>(
+        __shfl_sync(sm90::kAllLanes, reinterpret_cast<uintptr_t>(own_row), first_lane + row));
+  };
+  if (vectorized) {
+    const int column = lane % kChunks * 8;
+#pragma unroll 4
+    for (int pass = 0; pass < 16; pass += kRowsAtOnce) {
+      const uint16_t* row = row_from(pass + lane / kChunks);
+      sm90::copy_or_zero(tile.address(first_row + pass + lane / kChunks, column), row + column,
+                         row && column < features);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int r = 0; r < 16; ++r) {
+    const uint16_t* row = row_from(r);
+    for (int column = lane; column < Tile::kColumns; column += 32) {
+      *reinterpret_cast<uint16_t*>(tile.bytes + Tile::offset(first_row + r, column)) =
+          row && column < features ? row[column * stride] : 0;
+    }
+  }
+}
+
+template <class Storage>
+class CacheLoader {
+ public:
+  TWINATTN_DEVICE CacheLoader(const CachedArguments& a, Storage& shared, int warp)
+      : a_(a), p_(a.p), shared_(shared), warp_(warp) {}
+
+  // The halves of a warp stand for two tiles in a row.
+  TWINATTN_DEVICE void load(const CachePiece& piece) {
+    const int own = 16 * warp_ + sm90::lane_index() % 16 + sm90::lane_index() / 16 * kCacheRows;
+    const int end = sm90::uniform(piece.keys.end);
+    const int begin = sm90::uniform(piece.keys.begin);
+    PageEntry ahead = look_up(piece, begin + own);
+    for (int first = begin; first == begin || first < end; first += 2 * kCacheRows) {
+      const int key = first + own;
+      const Slot slot = key >= end      ? Slot{0, 0, false}
+                        : p_.page_table ? slot_in_page(p_, ahead.page(), key)
+                                        : Slot{piece.b, key, true};
+      ahead = look_up(piece, key + 2 * kCacheRows);
+#pragma unroll 1
+      for (int half = 0; half < 2 && first + half * kCacheRows < end; ++half)
+        load_tile(piece.kv_head, slot, end - key, 16 * half);
+      // The cache goes first, as it comes from further away.
+      if (first == begin) load_queries(piece);
+    }
+  }
+
+  TWINATTN_DEVICE void finish() {
+    sm90::Barrier& loaded = shared_.q_pipe.acquire(q_at_);
+    if (threadIdx.x == 0) shared_.pieces[q_at_.parity].rows = 0;
+    loaded.arrive_warp();
+    sm90::copy_wait_all();
+  }
+
+ private:
+  // Left in halves, because widening it would wait for the load.
+  struct PageEntry {
+    uint32_t low, high;
+
+    TWINATTN_DEVICE int64_t page() const { return int64_t(uint64_t(high) << 32 | low); }
+  };
+
+  TWINATTN_DEVICE PageEntry look_up(const CachePiece& piece, int key) const {
+    const Integers& table = p_.page_table;
+    PageEntry entry{};
+    if (table && key < piece.keys.end) {
+      const int64_t index = piece.b * table.row_stride + key / p_.page_size * table.column_stride;
+      const uint32_t* words = static_cast<const uint32_t*>(table.data) + (table.wide ? 2 * index : index);
+      entry.low = words[0];
+      if (table.wide) entry.high = words[1];
+    }
+    return entry;
+  }
+
+  static TWINATTN_DEVICE void announce_gathered(sm90::Barrier& loaded) {
+    loaded.expect_copies();
+    loaded.arrive_warp();
+  }
+
+  TWINATTN_DEVICE void load_queries(const CachePiece& piece) {
+    const int own = 16 * warp_ + sm90::lane_index() % 16;
+    const uint16_t* query =
+        p_.q.row<uint16_t>(piece.b, piece.sequence.q_start + piece.query(p_, own), piece.head(p_, own));
+    sm90::Barrier& loaded = shared_.q_pipe.acquire(q_at_);
+    if (threadIdx.x == 0) shared_.pieces[q_at_.parity] = piece;
+    gather(shared_.q, own < piece.rows ? query : nullptr, 0, p_.head_size, p_.q.feature_stride,
+           a_.q_vectorized);
+    announce_gathered(loaded);
+    q_at_.advance();
+  }
+
+  // `keys_left` counts from the lane's own key.
+  TWINATTN_DEVICE void load_tile(int kv_head, Slot slot, int keys_left, int first_lane) {
+    auto of_first = [&](int value) { return __shfl_sync(sm90::kAllLanes, value, first_lane); };
+    const bool together =
+        of_first(slot.valid && keys_left >= 16 && (!p_.page_table || slot.token + 16 <= p_.page_size));
+    const uint32_t bad_lanes = __ballot_sync(sm90::kAllLanes, !slot.valid && keys_left > 0);
+    const sm90::Coordinates from = a_.k.at(of_first(slot.page), kv_head, of_first(slot.token), 0);
+    const sm90::Coordinates values_from = a_.v.at(of_first(slot.page), kv_head, from.x[1], 0);
+    auto &k = shared_.k[at_.stage], &v = shared_.v[at_.stage];
+    sm90::Barrier& loaded = shared_.pipe.acquire(at_);
+    if (sm90::elect_one())
+      reinterpret_cast<uint8_t*>(&shared_.bad_pages[at_.stage])[warp_] =
+          (bad_lanes >> first_lane & 0xffff) != 0;
+    at_.advance();
+
+    if (together && a_.k && a_.v) {
+      if (sm90::elect_one()) {
+        const uint64_t policy = a_.read_once ? sm90::evict_first() : sm90::evict_normally();
+        loaded.arrive_expecting(2 * Storage::Tile::kBytes / 4);
+        a_.k.load(k, 16 * warp_, from, loaded, policy);
+        a_.v.load(v, 16 * warp_, values_from, loaded, policy);
+      }
+      return;
+    }
+    auto row = [&](const Rows& cache) {
+      return slot.valid ? cache.row<uint16_t>(slot.page, slot.token, kv_head) : nullptr;
+    };
+    gather(k, row(p_.k), first_lane, p_.head_size, p_.k.feature_stride, a_.cache_vectorized);
+    gather(v, row(p_.v), first_lane, p_.value_size, p_.v.feature_stride, a_.cache_vectorized);
+    announce_gathered(loaded);
+  }
+
+  const CachedArguments& a_;
+  const Params& p_;
+  Storage& shared_;
+  const int warp_;
+  sm90::Cursor<1> q_at_;
+  sm90::Cursor<Storage::kStages> at_;
+};
+
+}  // namespace twinattn::attention::hopper
