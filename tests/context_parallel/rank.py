@@ -123,8 +123,11 @@ def check_compiled(world):
 
 
 def check_gpu(world):
+    attended_by = "portable" if why_unavailable("hopper") else "hopper"
     for case in GPU_CASES:
-        with served_by("portable" if why_unavailable("hopper") else "hopper"):
+        # In contiguous order the first rank sees only its own keys, and has nothing to merge.
+        merged_by = ["portable"] if case.order == "zigzag" or world.rank() else []
+        with served_by(attended_by, *merged_by):
             results = run(case, world, "cuda")
         case.check(results)
 

@@ -112,7 +112,8 @@ def test_a_ring_mapped_onto_one_device(case, backend):
     if backend == "portable" and not why_unavailable("hopper"):
         pytest.skip("the ring picks the hopper backend here")
     attend = partial(context_parallel_attention, group="ring", **case.options)
-    with jax.default_device(jax.devices(device_of(backend))[0]), served_by(backend):
+    merged_by = "portable" if backend == "hopper" else backend
+    with jax.default_device(jax.devices(device_of(backend))[0]), served_by(backend, merged_by):
         stacks = [np.stack(split_sequence(x, 4, order=case.order)) for x in case.arrays().values()]
         results = jax.jit(jax.vmap(both_passes(attend), axis_name="ring"))(*stacks)
         case.check([np.asarray(join_sequence(list(np.asarray(x)), order=case.order)) for x in results])
