@@ -41,7 +41,10 @@ def _flex(x: Inputs) -> Implementation:
         return flex(x)
     torch._functorch.config.donated_buffer = False
     attend: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    find_blocks = torch.compile(create_block_mask, dynamic=False)
+    # As a persistent reduction, the sort of the blocks takes many minutes to compile.
+    find_blocks = torch.compile(
+        create_block_mask, dynamic=False, options={"triton.persistent_reductions": False}
+    )
     q, k, v = (t.transpose(1, 2) for t in (x.q, x.k, x.v))
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
