@@ -2,21 +2,12 @@
 
 #include <string>
 
-#include "kernels/gpu/vendor.h"
-
-#if !TWINATTN_AMD
-#include <cuda.h>
-#endif
+#include "kernels/gpu/tensor_map.h"
 
 // Machine code that is loaded at run time, on either vendor's GPU.
 namespace twinattn::custom {
 
-// A rank-4 tensor and the box that the copy engine moves, innermost axis first. Strides count bytes.
-struct MapShape {
-  uint32_t element_bytes, swizzle;
-  uint64_t sizes[4], strides[3];
-  uint32_t box[4];
-};
+using gpu::MapShape;
 
 #if TWINATTN_AMD
 
@@ -63,25 +54,8 @@ inline void start(Function function, unsigned blocks, unsigned threads, unsigned
              "launching a Triton kernel");
 }
 
-// Found through the runtime, so that the module loads where there is no driver.
-inline auto find_map_encoder() {
-  const char* const name = "cuTensorMapEncodeTiled";
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found;
-  gpu::check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found), name);
-  if (found != cudaDriverEntryPointSuccess) fail(Fault::runtime, "the NVIDIA driver lacks ", name);
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 inline void encode_map(void* map, void* data, const MapShape& shape) {
-  static const auto encode = find_map_encoder();
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  const CUresult status =
-      encode(static_cast<CUtensorMap*>(map),
-             shape.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
-             data, shape.sizes, shape.strides, shape.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CUtensorMapSwizzle(shape.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = gpu::encode_tensor_map(*static_cast<CUtensorMap*>(map), data, shape);
   if (status != CUDA_SUCCESS) {
     fail(Fault::runtime, "the copy engine refused a tensor with strides of (", shape.strides[2], ", ",
          shape.strides[1], ", ", shape.strides[0], ") bytes: driver error ", int(status));

@@ -1,5 +1,6 @@
 // The bias's gradient. A block owns one tile of it and recomputes every score tile that was broadcast from
 // there, so the sum needs no atomics and no temporary, and is the same on every run.
+#include "kernels/attention/gpu/staging.h"
 #include "kernels/attention/hopper/passes.h"
 #include "kernels/attention/hopper/score_gradient.h"
 #include "kernels/attention/hopper/store.h"
@@ -211,9 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1) bias_gradient_kernel(const __grid
 }
 
 bool can_store_directly(const Params& p, const Pairs& dbias) {
-  const int64_t steps = dbias.batch_stride | dbias.head_stride | dbias.query_stride | p.kv_tokens;
-  return dbias.dtype == p.dtype && dbias.key_stride == 1 && dbias.query_stride != 0 &&
-         (reinterpret_cast<uintptr_t>(dbias.data) / 2 | steps) % 8 == 0;
+  const Rows rows{dbias.data, dbias.batch_stride, dbias.query_stride, dbias.head_stride, dbias.key_stride};
+  return dbias.dtype == p.dtype && dbias.query_stride != 0 && gpu_steps::is_vectorized(rows, p.kv_tokens, 2);
 }
 
 template <class T, int kHeadSize>

@@ -3,6 +3,7 @@
 #include "kernels/attention/gpu/cache_split.h"
 #include "kernels/attention/hopper/matrix_map.h"
 #include "kernels/attention/hopper/scores.h"
+#include "kernels/gpu/sm80.h"
 
 // The producer of the cached kernel. Each of its four warps brings in 16 rows of every tile: with the copy
 // engine when they lie together in one page, and otherwise row by row, since a page may be a single token.
@@ -94,7 +95,7 @@ class CacheLoader {
     sm90::Barrier& loaded = shared_.q_pipe.acquire(q_at_);
     if (threadIdx.x == 0) shared_.pieces[q_at_.parity].rows = 0;
     loaded.arrive_warp();
-    sm90::copy_wait_all();
+    gpu::sm80::cp_async_wait_all();
   }
 
  private:

@@ -91,8 +91,6 @@ TWINATTN_DEVICE void copy_or_zero(uint32_t to, const void* from, bool copy) {
                : "memory");
 }
 
-TWINATTN_DEVICE void copy_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 TWINATTN_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
