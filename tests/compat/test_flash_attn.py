@@ -6,9 +6,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from tests.compat.backends import served_by_the_fastest  # noqa: E402
 from tests.support import frontends  # noqa: E402
 from tests.support.accuracy import assert_accurate, expect_attention  # noqa: E402
+from tests.support.targets import fastest_backend, served_by  # noqa: E402
 from twinattn.compat import flash_attn  # noqa: E402
 from twinattn.compat.flash_attn.bert_padding import pad_input, unpad_input  # noqa: E402
 
@@ -77,7 +77,7 @@ def test_a_padded_batch(normal, device, queries, keys, theirs, ours):
         normal(2, queries, 4, 16),
     )
     slopes = normal(4).float().abs()
-    with served_by_the_fastest(device):
+    with served_by(fastest_backend(device)):
         out, lse, probabilities = flash_attn.flash_attn_kvpacked_func(
             q, kv, alibi_slopes=slopes, return_attn_probs=True, **theirs
         )
@@ -101,7 +101,7 @@ def test_unpadding_attending_and_padding_again(normal, device):
         [4, 0, 9],
     )
 
-    with served_by_the_fastest(device):
+    with served_by(fastest_backend(device)):
         packed, lse, _ = flash_attn.flash_attn_varlen_qkvpacked_func(
             tokens, boundaries, longest, causal=True, return_attn_probs=True
         )
@@ -200,7 +200,7 @@ def test_the_cache_is_updated_and_read(normal, device, storage, rotary, causal):
 @pytest.mark.parametrize("length", [None, 7])
 def test_a_cache_is_read_without_new_tokens(normal, device, length):
     q, (k, v) = normal(2, 1, 4, 16), normal(2, 2, 12, 2, 16)
-    with served_by_the_fastest(device):
+    with served_by(fastest_backend(device)):
         out = flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, window_size=(3, 0))
     check({"out": out}, q, k[:, :length], v[:, :length], window=(3, 0))
 
@@ -208,7 +208,7 @@ def test_a_cache_is_read_without_new_tokens(normal, device, length):
 def test_packed_queries_read_pages(normal, device):
     q, (k, v) = normal(5, 2, 16), normal(2, 4, 4, 2, 16)
     cu_q, cu_k, table = (torch.tensor(x, device=device) for x in ([0, 2, 5], [0, 7, 10], [[3, 1], [2, 0]]))
-    with served_by_the_fastest(device):
+    with served_by(fastest_backend(device)):
         out = flash_attn.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 3, 7, causal=True, block_table=table)
     for rows, pages, length in ((slice(2), table[0], 7), (slice(2, 5), table[1], 3)):
         keys = (x[pages].flatten(0, 1)[None, :length] for x in (k, v))

@@ -9,10 +9,9 @@ pytest.importorskip("flax")
 import jax.numpy as jnp  # noqa: E402
 from flax import linen, nnx  # noqa: E402
 
-from tests.compat.backends import served_by_the_fastest  # noqa: E402
 from tests.support import dropout  # noqa: E402
 from tests.support.downloads import require_model  # noqa: E402
-from tests.support.targets import served_by  # noqa: E402
+from tests.support.targets import fastest_backend, served_by  # noqa: E402
 from twinattn.compat.flax import attention_fn  # noqa: E402
 
 
@@ -96,7 +95,7 @@ def test_bfloat16_is_as_accurate_as_flax(device):
 
         return [np.asarray(x, np.float32) for x in both_passes(*(x.astype(dtype) for x in (q, k, v, dout)))]
 
-    with on(device), served_by_the_fastest(device):
+    with on(device), served_by(fastest_backend(device)):
         ours = run(attention_fn, jnp.bfloat16)
     plain, exact = (run(linen.dot_product_attention, dtype) for dtype in (jnp.bfloat16, np.float32))
     for got, theirs, want in zip(ours, plain, exact, strict=True):

@@ -11,8 +11,8 @@ transformers = pytest.importorskip("transformers")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
-from tests.compat.backends import served_by_the_fastest  # noqa: E402
 from tests.compat.models import assert_near, both, check_generation, check_training_step  # noqa: E402
+from tests.support.targets import fastest_backend, served_by  # noqa: E402
 from twinattn.compat.transformers import register  # noqa: E402
 
 TOKENS, WINDOW = 19, 5
@@ -228,7 +228,7 @@ def test_dropout_applies_in_training_only_and_checkpointing_repeats_it():
 def check_bfloat16(name, device, run):
     """`run(model)` gives a list of tensors. Eager attention in float32, on the same weights, is the truth."""
     model = tiny(name, device, initializer_range=0.1).bfloat16()
-    with served_by_the_fastest(device):
+    with served_by(fastest_backend(device)):
         ours = run(model)
     model.set_attn_implementation("eager")
     eager, exact = run(model), run(model.float())

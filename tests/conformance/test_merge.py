@@ -8,7 +8,7 @@ import pytest
 from tests.support import cases
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.dtypes import FLOAT32, normal
-from tests.support.targets import USUAL, expect, on
+from tests.support.targets import USUAL, device_of, expect, merging_backend, on
 
 
 @on(USUAL)
@@ -25,8 +25,7 @@ def test_merged_parts_equal_the_whole(target, features):
         ]
         return api.merge_attention([out for out, _ in parts], [lse for _, lse in parts])
 
-    # Merging has one GPU kernel, the portable one.
-    merged_by = "portable" if target.on_gpu else "cpu"
+    merged_by = merging_backend(device_of(target.backend))
     assert_accurate(target.run(case, in_parts, also_served_by=[merged_by]), expect(case))
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.context_parallel.cases import CPU_CASES, EDGE_CASES, GPU_CASES
 from tests.support import frontends
-from tests.support.targets import served_by, why_unavailable
+from tests.support.targets import fastest_backend, merging_backend, served_by
 from twinattn.torch import context_parallel_attention, join_sequence, split_sequence
 from twinattn.torch._ring import TorchRing
 
@@ -123,11 +123,10 @@ def check_compiled(world):
 
 
 def check_gpu(world):
-    attended_by = "portable" if why_unavailable("hopper") else "hopper"
     for case in GPU_CASES:
         # In contiguous order the first rank sees only its own keys, and has nothing to merge.
-        merged_by = ["portable"] if case.order == "zigzag" or world.rank() else []
-        with served_by(attended_by, *merged_by):
+        merged_by = [merging_backend("cuda")] if case.order == "zigzag" or world.rank() else []
+        with served_by(fastest_backend("cuda"), *merged_by):
             results = run(case, world, "cuda")
         case.check(results)
 

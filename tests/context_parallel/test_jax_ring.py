@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec  # noqa: E
 
 from tests.context_parallel.cases import CPU_CASES, EDGE_CASES, GPU_CASES  # noqa: E402
 from tests.support.dtypes import FLOAT64  # noqa: E402
-from tests.support.targets import device_of, served_by, why_unavailable  # noqa: E402
+from tests.support.targets import device_of, merging_backend, served_by, why_unavailable  # noqa: E402
 from twinattn.jax import context_parallel_attention, join_sequence, split_sequence  # noqa: E402
 
 TOKENS = PartitionSpec(None, "ring")
@@ -112,8 +112,8 @@ def test_a_ring_mapped_onto_one_device(case, backend):
     if backend == "portable" and not why_unavailable("hopper"):
         pytest.skip("the ring picks the hopper backend here")
     attend = partial(context_parallel_attention, group="ring", **case.options)
-    merged_by = "portable" if backend == "hopper" else backend
-    with jax.default_device(jax.devices(device_of(backend))[0]), served_by(backend, merged_by):
+    device = device_of(backend)
+    with jax.default_device(jax.devices(device)[0]), served_by(backend, merging_backend(device)):
         stacks = [np.stack(split_sequence(x, 4, order=case.order)) for x in case.arrays().values()]
         results = jax.jit(jax.vmap(both_passes(attend), axis_name="ring"))(*stacks)
         case.check([np.asarray(join_sequence(list(np.asarray(x)), order=case.order)) for x in results])

@@ -43,6 +43,18 @@ def why_unavailable(backend):
     return reason and f"the {backend} backend cannot run here: {reason}"
 
 
+def fastest_backend(device):
+    """The one that 16-bit attention must reach."""
+    if device == "cpu":
+        return "cpu"
+    return "portable" if why_unavailable("hopper") else "hopper"
+
+
+def merging_backend(device):
+    """Merging has one GPU kernel, the portable one."""
+    return "cpu" if device == "cpu" else "portable"
+
+
 @contextlib.contextmanager
 def served_by(*backends):
     """Asserts that these backends, and no other, run inside the block. In JAX, read the results inside it."""
