@@ -9,6 +9,7 @@ from torch import Tensor
 from benchmarks import timing
 from benchmarks.case import MICROSECONDS, SUBJECT, Case, Contender, Probe, Settings, check_close
 from benchmarks.workload import Inputs, Workload
+from twinattn._ops.checks import dtype_of
 from twinattn._ops.ring import ALL
 from twinattn.torch._ring import TorchRing
 
@@ -41,9 +42,9 @@ def _probes(x: Inputs, settings: Settings) -> dict[str, Probe]:
                 ring.add(total, ALL, part)
         return dq
 
-    own_out, own_lse = ring.attend({"q": q, "k": k, "v": v}, ring.numbers)
-    out, lse = forward((own_out.float(), own_lse))
-    rows_of = {"q": q, "out": out.to(q.dtype), "stats": ring.stats_of(lse), "dout": x.dout}
+    totals = forward(ring.start_totals(*ring.attend({"q": q, "k": k, "v": v}, ring.numbers)))
+    out, stats = ring.finish_totals(totals, dtype_of(q))
+    rows_of = {"q": q, "out": out, "stats": stats, "dout": x.dout}
     gradients = [t.float() for t in ring.differentiate(rows_of | {"k": k, "v": v}, ring.numbers)]
     _check_last_row(x, out, backward(rows_of, *gradients))
 
@@ -52,7 +53,7 @@ def _probes(x: Inputs, settings: Settings) -> dict[str, Probe]:
         return lambda: probe() / len(_STEPS)
 
     return {
-        "forward": per_step(partial(forward, (out, lse))),
+        "forward": per_step(partial(forward, totals)),
         "backward": per_step(partial(backward, rows_of, *gradients)),
     }
 

@@ -88,7 +88,7 @@ def peak_slices(group):
     q, k, v = (torch.randn(1, 128, 2, 64, requires_grad=True) for _ in range(3))
     with torch.profiler.profile(profile_memory=True) as profile:
         out = context_parallel_attention(q, k, v, group=group, order="zigzag", causal=True)
-        assert sum(saved.nbytes for saved in out.grad_fn.saved_tensors) == 4 * q.nbytes + q.nbytes // 64
+        assert sum(saved.nbytes for saved in out.grad_fn.saved_tensors) == 4 * q.nbytes + q.nbytes // 32
         out.backward(q)
     changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     peak = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from twinattn._ops.checks import accumulator_of, dtype_of
 from twinattn._ops.op import Array, Arrays, Numbers
@@ -19,13 +19,24 @@ def _tokens(array: Array, tokens: slice) -> Array:
     return array if tokens == ALL else array[:, tokens]
 
 
+def _maximum_and_log_sum(stats: Array) -> Block:
+    return stats[..., 0].swapaxes(1, 2), stats[..., 1].swapaxes(1, 2)
+
+
+def lse_of(stats: Array) -> Array:
+    maximum, log_sum = _maximum_and_log_sum(stats)
+    return maximum + log_sum
+
+
 @dataclass
 class Ring(ABC):
     """One device's part. At step s it holds the keys of device `rank - s`, and is receiving the next ones.
 
     Partial results are summed in the accumulator type, so that a longer ring adds no rounding of the totals.
+    Each row's maximum is kept apart from its LSE, whose rounding would swallow the sum under huge logits.
     """
 
+    xp: ClassVar[Any]  # the framework's array functions
     rank: Any  # may be traced
     size: int
     zigzag: bool
@@ -45,7 +56,7 @@ class Ring(ABC):
 
     @abstractmethod
     def attend(self, arrays: Arrays, numbers: Numbers) -> Block:
-        """The forward op's output and LSE."""
+        """The forward op's output and row statistics."""
 
     @abstractmethod
     def differentiate(self, arrays: Arrays, numbers: Numbers) -> Block:
@@ -54,10 +65,6 @@ class Ring(ABC):
     @abstractmethod
     def merge(self, outs: list[Array], lses: list[Array]) -> Block:
         """`merge_attention` in the first output's type, which may be the wider."""
-
-    @abstractmethod
-    def stats_of(self, lse: Array) -> Array:
-        """The backward op's row statistics: the LSE as the maximum, and 0 as the log of the sum."""
 
     @abstractmethod
     def cast(self, array: Array, dtype: str) -> Array: ...
@@ -89,14 +96,32 @@ class Ring(ABC):
     def _unmasked(self) -> Numbers:
         return {name: value for name, value in self.numbers.items() if name != "causal"}
 
+    def start_totals(self, out: Array, stats: Array) -> Block:
+        """Returns (out, maximum, log_sum). The maximum is finite, and an empty row's log_sum is -inf."""
+        maximum, log_sum = _maximum_and_log_sum(stats)
+        finite = maximum.clip(self.xp.finfo(maximum.dtype).min)
+        return self.cast(out, accumulator_of(out)), finite, maximum - finite + log_sum
+
+    def finish_totals(self, totals: Block, dtype: str) -> Block:
+        """Undoes `start_totals`."""
+        out, maximum, log_sum = totals
+        empty = log_sum == -self.xp.inf
+        pair = self.xp.where(empty, log_sum, maximum), self.xp.where(empty, 0, log_sum)
+        return self.cast(out, dtype), self.xp.stack([half.swapaxes(1, 2) for half in pair], -1)
+
     def forward_step(self, step: Any, q: Array, keys: Block, totals: Block) -> Block:
-        """Merges another device's (k, v) into (out, lse)."""
+        """Merges another device's (k, v) into the totals."""
 
         def visit(rows: slice, columns: slice) -> Block:
             k, v = (_tokens(array, columns) for array in keys)
-            out, lse = self.attend({"q": _tokens(q, rows), "k": k, "v": v}, self._unmasked())
-            old_out, old_lse = (_tokens(total, rows) for total in totals)
-            merged = self.merge([old_out, out], [old_lse, lse])
+            out, stats = self.attend({"q": _tokens(q, rows), "k": k, "v": v}, self._unmasked())
+            maximum, log_sum = _maximum_and_log_sum(stats)
+            old_out, old_maximum, old_log_sum = (_tokens(total, rows) for total in totals)
+            joint = self.xp.maximum(old_maximum, maximum)
+            out, log_sum = self.merge(
+                [old_out, out], [old_maximum - joint + old_log_sum, maximum - joint + log_sum]
+            )
+            merged = out, joint, log_sum
             if rows == ALL:
                 return merged
             return tuple(self.put(total, rows, part) for total, part in zip(totals, merged, strict=True))
@@ -104,7 +129,7 @@ class Ring(ABC):
         return self._visit(step, q.shape[1], visit, lambda: totals)
 
     def forward(self, q: Array, k: Array, v: Array) -> Block:
-        """Returns (out, lse)."""
+        """Returns (out, stats)."""
         if self.size == 1:
             return self.attend({"q": q, "k": k, "v": v}, self.numbers)
 
@@ -116,16 +141,16 @@ class Ring(ABC):
 
         def first() -> tuple[Block, Block]:
             arrival = self.send((k, v))
-            out, lse = self.attend({"q": q, "k": k, "v": v}, self.numbers)
-            return arrival(), (self.cast(out, accumulator_of(q)), lse)
+            totals = self.start_totals(*self.attend({"q": q, "k": k, "v": v}, self.numbers))
+            return arrival(), totals
 
-        out, lse = self.forward_step(self.size - 1, q, *self.loop(1, self.size - 1, middle, first()))
-        return self.cast(out, dtype_of(q)), lse
+        totals = self.forward_step(self.size - 1, q, *self.loop(1, self.size - 1, middle, first()))
+        return self.finish_totals(totals, dtype_of(q))
 
     def backward_step(self, step: Any, rows_of: Arrays, keys: Block, dq: Array) -> Block:
         """Returns dq with this step's terms added, then this device's terms of the keys' dk and dv.
 
-        Given the whole sequence's output and LSE, the backward op computes just these keys' share.
+        Given the whole sequence's output and statistics, the backward op computes just these keys' share.
         """
 
         def visit(rows: slice, columns: slice) -> Block:
@@ -141,10 +166,10 @@ class Ring(ABC):
         return self._visit(step, dq.shape[1], visit, skip)
 
     def backward(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, dlse: Array
+        self, q: Array, k: Array, v: Array, out: Array, stats: Array, dout: Array, dlse: Array
     ) -> Block:
         """Returns (dq, dk, dv). The keys travel again, and their gradients follow one step behind."""
-        rows_of = {"q": q, "out": out, "stats": self.stats_of(lse), "dout": dout, "dlse": dlse}
+        rows_of = {"q": q, "out": out, "stats": stats, "dout": dout, "dlse": dlse}
         if self.size == 1:
             return self.differentiate(rows_of | {"k": k, "v": v}, self.numbers)
 

@@ -12,13 +12,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from twinattn._ops.attention import BACKWARD, FORWARD
 from twinattn._ops.op import Arrays, Numbers
-from twinattn._ops.ring import Block, Ring, State
+from twinattn._ops.ring import Block, Ring, State, lse_of
 from twinattn.jax._merge import merge_attention
 from twinattn.jax._operator import Operator
 
 
 @dataclass
 class JaxRing(Ring):
+    xp = jnp
     group: Any
 
     def send(self, block: Block) -> Callable[[], Block]:
@@ -36,17 +37,13 @@ class JaxRing(Ring):
         return lax.cond(condition, if_true, if_false)
 
     def attend(self, arrays: Arrays, numbers: Numbers) -> Block:
-        return tuple(Operator(FORWARD)(arrays, numbers, ("out", "lse")).values())
+        return tuple(Operator(FORWARD)(arrays, numbers, ("out", "stats")).values())
 
     def differentiate(self, arrays: Arrays, numbers: Numbers) -> Block:
         return tuple(Operator(BACKWARD)(arrays, numbers, ("dq", "dk", "dv")).values())
 
     def merge(self, outs: list[Array], lses: list[Array]) -> Block:
         return merge_attention([out.astype(outs[0].dtype) for out in outs], lses)
-
-    def stats_of(self, lse: Array) -> Array:
-        by_head = lse.swapaxes(1, 2)
-        return jnp.stack([by_head, jnp.zeros_like(by_head)], -1)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(dtype)
@@ -73,14 +70,15 @@ class Settings(NamedTuple):
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def ring_attention(settings: Settings, q: Array, k: Array, v: Array) -> Block:
-    return settings.ring().forward(q, k, v)
+    out, stats = settings.ring().forward(q, k, v)
+    return out, lse_of(stats)
 
 
 def _forward(settings: Settings, q: Array, k: Array, v: Array) -> tuple[Block, Block]:
-    out, lse = settings.ring().forward(q, k, v)
+    out, stats = settings.ring().forward(q, k, v)
     # The names that `attention` gives, so that one remat policy serves both.
-    results = checkpoint_name(out, "twinattn_out"), checkpoint_name(lse, "twinattn_stats")
-    return results, (q, k, v, *results)
+    out, stats = checkpoint_name(out, "twinattn_out"), checkpoint_name(stats, "twinattn_stats")
+    return (out, lse_of(stats)), (q, k, v, out, stats)
 
 
 def _backward(settings: Settings, saved: Block, cotangents: Block) -> Block:

@@ -51,7 +51,7 @@ def context_parallel_attention(
         numbers.get("scale"),
         "deterministic" in numbers,
     )
-    out, lse = RingAttention.apply(q, k, v, settings)
+    out, lse, _ = RingAttention.apply(q, k, v, settings)
     return (out, lse) if return_lse else out
 
 

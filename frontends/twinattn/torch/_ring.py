@@ -13,7 +13,7 @@ from twinattn._ops.attention import BACKWARD
 from twinattn._ops.checks import FLOATS, dtype_of
 from twinattn._ops.context_parallel import check_lengths
 from twinattn._ops.op import Arrays, Numbers
-from twinattn._ops.ring import Block, Ring, State
+from twinattn._ops.ring import Block, Ring, State, lse_of
 from twinattn.torch._attention import _FORWARD
 from twinattn.torch._checks import TorchChecker
 from twinattn.torch._launch import DTYPES
@@ -22,6 +22,7 @@ from twinattn.torch._merge import _MERGE
 
 @dataclass
 class TorchRing(Ring):
+    xp = torch
     group: Any
 
     def _carrier(self, device: torch.device) -> torch.device:
@@ -79,7 +80,7 @@ class TorchRing(Ring):
         return if_true() if condition else if_false()
 
     def attend(self, arrays: Arrays, numbers: Numbers) -> Block:
-        return tuple(_FORWARD(arrays, numbers, ("out", "lse")).values())
+        return tuple(_FORWARD(arrays, numbers, ("out", "stats")).values())
 
     def differentiate(self, arrays: Arrays, numbers: Numbers) -> Block:
         assert _FORWARD.backward
@@ -87,11 +88,7 @@ class TorchRing(Ring):
 
     def merge(self, outs: list[Tensor], lses: list[Tensor]) -> Block:
         # Stacking widens as it copies, which saves the pass that the public function's one type would cost.
-        return tuple(_MERGE({"outs": torch.stack(outs), "lses": torch.stack(lses)}, {}).values())
-
-    def stats_of(self, lse: Tensor) -> Tensor:
-        by_head = lse.transpose(1, 2)
-        return torch.stack([by_head, torch.zeros_like(by_head)], -1).contiguous()
+        return tuple(_MERGE({"outs": torch.stack(outs), "lses": torch.stack(lses).contiguous()}, {}).values())
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         return array.to(DTYPES[dtype])
@@ -121,25 +118,26 @@ _SETTINGS = "str group, bool zigzag, bool causal, float? scale, bool determinist
 @torch.library.custom_op(
     "twinattn::context_parallel_forward",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
 )
 def _forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Block:
     ring = _ring(*settings)
     ring.check_agreement(k, v)
     # Again, because symbolic lengths pass the public function's check.
     check_lengths(TorchChecker("context_parallel_attention"), q, k, ring.zigzag, ring.numbers)
-    return ring.forward(q, k, v)
+    out, stats = ring.forward(q, k, v)
+    return out, lse_of(stats).contiguous(), stats.contiguous()
 
 
 @_forward.register_fake
 def _forward_results(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Block:
-    return tuple(_FORWARD.allocate({"q": q, "k": k, "v": v}, {}, ("out", "lse")).values())
+    return tuple(_FORWARD.allocate({"q": q, "k": k, "v": v}, {}, ("out", "lse", "stats")).values())
 
 
 @torch.library.custom_op(
     "twinattn::context_parallel_backward",
     mutates_args=(),
-    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor dlse, "
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor dout, Tensor dlse, "
     f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)",
 )
 def _backward(*arguments: Any) -> Block:
@@ -154,9 +152,9 @@ def _backward_results(*arguments: Any) -> Block:
 class _RingGradients(torch.autograd.Function):
     @staticmethod
     def forward(
-        q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor, settings: Any
+        q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, dout: Tensor, dlse: Tensor, settings: Any
     ) -> Block:
-        return _backward(q, k, v, out, lse, dout, dlse, *settings)
+        return _backward(q, k, v, out, stats, dout, dlse, *settings)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Block) -> None:
@@ -176,9 +174,11 @@ class RingAttention(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Block) -> None:
-        ctx.save_for_backward(*inputs[:3], *output)
+        out, _, stats = output
+        ctx.save_for_backward(*inputs[:3], out, stats)
+        ctx.mark_non_differentiable(stats)
         ctx.settings = inputs[3]
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return *_RingGradients.apply(*ctx.saved_tensors, dout, dlse, ctx.settings), None
