@@ -32,20 +32,23 @@ TWINATTN_HOST_DEVICE TokenRange owned(const Integers& cu_seqlens, int batch, int
 
 }  // namespace detail
 
+// kCached leaves out what a call on a cache never has, since a decoding step waits for this code.
+template <bool kCached = false>
 TWINATTN_HOST_DEVICE Sequence sequence_of(const Params& p, int b) {
+  auto uncached = [](const Integers& values) { return kCached ? Integers{} : values; };
   const TokenRange queries = detail::owned(p.cu_seqlens_q, p.batch, p.q_tokens, b);
-  const TokenRange keys = detail::owned(p.cu_seqlens_k, p.batch, p.kv_tokens, b);
+  const TokenRange keys = detail::owned(uncached(p.cu_seqlens_k), p.batch, p.kv_tokens, b);
   Sequence s;
   s.valid = queries.valid && keys.valid;
   s.q_start = queries.start;
   s.k_start = keys.start;
   s.q_extent = queries.length;
   s.k_extent = keys.length;
-  s.q_length = detail::checked(p.q_lengths, b, 0, s.q_extent, s.q_extent, s.valid);
+  s.q_length = detail::checked(uncached(p.q_lengths), b, 0, s.q_extent, s.q_extent, s.valid);
   s.k_length = detail::checked(p.kv_lengths, b, 0, s.k_extent, s.k_extent, s.valid);
   s.k_first = lesser(detail::checked(p.kv_starts, b, 0, s.k_extent, 0, s.valid), s.k_length);
   const int implied = p.offset_from_lengths ? s.k_length - s.q_length : p.q_offset;
-  s.offset = detail::checked(p.q_offsets, b, -kMaxTokens, kMaxTokens, implied, s.valid);
+  s.offset = detail::checked(uncached(p.q_offsets), b, -kMaxTokens, kMaxTokens, implied, s.valid);
   if (!s.valid) s.q_length = s.k_first = s.k_length = 0;
   return s;
 }

@@ -45,7 +45,7 @@ TWINATTN_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 TWINATTN_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
 
 // From compute capability 9.0, a kernel that is launched early (see sm90/launch.h) may begin while the one
-// before it drains. It must wait before it touches global memory.
+// before it drains. It must wait before it writes global memory, or trusts what it reads there.
 #if defined(__NVCC__) && __CUDA_ARCH__ >= 900
 TWINATTN_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 TWINATTN_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import cases
 from tests.support.accuracy import assert_accurate, assert_identical
-from tests.support.cases import BUCKETS, integers
+from tests.support.cases import BUCKETS, integers, replaced
 from tests.support.packed import NO_PAGE, cache_case, shuffled_page_table
 from tests.support.strides import KINDS, restrided
 from tests.support.targets import BRIEF, CPU_AND_16_BIT, TORCH_KERNELS, USUAL, expect, on
@@ -49,7 +49,9 @@ def test_several_new_tokens(target, page_size, queries):
 
 
 @on(TORCH_KERNELS)
-@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (14, 2), (32, 1), (128, 1)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [(3, 3), (14, 2), (9, 1), (16, 1), (17, 1), (32, 1), (128, 1)]
+)
 @pytest.mark.parametrize("queries", [1, 3])
 def test_group_sizes(target, heads, kv_heads, queries):
     check(target, "alibi+sinks", heads=heads, kv_heads=kv_heads, queries=queries, page_size=16)
@@ -111,6 +113,30 @@ def test_long_uneven_caches(target, features, options):
     results = target.run_cached(case)
     assert_accurate(results, expected)
     assert_identical(target.run_cached(case), results)
+
+
+@on(TORCH_KERNELS)
+@pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (5, 1), (16, 1), (67, 1), (16, 8)])
+def test_caches_split_into_few_and_many_pieces(target, heads, kv_heads):
+    lengths = [65, 129, 193, 257, 321, 1100, 2200]
+    check(target, "sinks", lengths, heads=heads, kv_heads=kv_heads, head_size=24, value_size=136)
+
+
+@on(TORCH_KERNELS)
+@pytest.mark.parametrize("q_lengths", [[1, 1, 0, 1, 0], [3, 0, 0, 0, 0]], ids=str)
+def test_packed_decoding(target, q_lengths):
+    check(target, "alibi", page_size=16, q_lengths=q_lengths, heads=14, kv_heads=2)
+
+
+@on(TORCH_KERNELS)
+@pytest.mark.parametrize("sign", [1, -1], ids=["positive", "negative"])
+def test_huge_equal_logits_weigh_equally(target, sign):
+    case = cases.without(target.case(queries=1, keys=700), "dout", "dlse")
+    q, k = np.zeros_like(case["q"]), np.zeros_like(case["k"])
+    options = {"kv_lengths": integers([700, 23]), "scale": 1.0}
+    huge = {"q": replaced(q, (..., 0), 30720), "k_cache": replaced(k, (..., 0), 28672 * sign)}
+    results = target.run_cached(options | huge | {"v_cache": case["v"]})
+    assert_accurate({"out": results["out"]}, expect(options | {"q": q, "k": k, "v": case["v"]}))
 
 
 @on(TORCH_KERNELS)

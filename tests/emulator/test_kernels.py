@@ -121,6 +121,11 @@ def test_caches(target, options):
     assert_accurate(target.run_cached(case), expected)
 
 
+@on()
+def test_merging_few_and_many_pieces(target):
+    cache.test_caches_split_into_few_and_many_pieces(target, heads=5, kv_heads=1)
+
+
 @on([BFLOAT16])
 class TestOtherOps:
     @pytest.mark.parametrize("length", [7, 129, 1031, 8200, 50257])

@@ -19,17 +19,18 @@ struct Partial {
   gpu::Pack<float, 4> out;
 };
 
-// Joins every kWarps-th piece. The loads go out together, since their latency is most of the kernel's time.
-TWINATTN_DEVICE Partial join_own_pieces(const CacheSplit& split, int block, int followers, int row,
-                                        int feature) {
-  constexpr int kAtOnce = 8;
+// Joins every `step`th piece of the unit that starts in `block`. The loads go out together, since their
+// latency is most of the kernel's time.
+template <int kAtOnce>
+TWINATTN_DEVICE Partial join_pieces(const CacheSplit& split, int block, int followers, int first, int step,
+                                    int row, int feature) {
   const Partial nothing{{{-kInfinity, 0}}, {}};
   Partial total = nothing;
-  for (int first = gpu::warp_index(); first <= followers; first += kWarps * kAtOnce) {
+  for (; first <= followers; first += step * kAtOnce) {
     Partial pieces[kAtOnce];
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
-      const int piece = first + n * kWarps;
+      const int piece = first + n * step;
       const int at = (2 * (block + piece * split.abreast) + (piece == 0)) * split.tile_rows + row;
       pieces[n] = nothing;
       if (piece <= followers)
@@ -56,45 +57,53 @@ TWINATTN_DEVICE Partial join_own_pieces(const CacheSplit& split, int block, int 
   return total;
 }
 
-// A block joins one row of a split unit. Its warps take the pieces in turn.
+// Each follower of a unit brings a warp for each of its rows. So where one warp would have many pieces to
+// join, there are enough for a whole block to take each row.
+template <int kAtOnce>
 TWINATTN_KERNEL(kThreads, 1)
 void merge_rows(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT CacheSplit split,
-                int rows) {
-  __shared__ float totals[kWarps][kMaxHeadSize + 2];
+                int blocks_each) {
+  __shared__ RowPart<kMaxHeadSize> parts[kWarps];
 
-  const int block = blockIdx.x / rows, row = blockIdx.x % rows, lane = gpu::lane_index();
+  const int follower = split.abreast + blockIdx.x / blocks_each, own_block = blockIdx.x % blocks_each;
+  const int warp = gpu::warp_index(), lane = gpu::lane_index();
   gpu::let_next_kernel_start();
   gpu::wait_for_previous_kernel();
-  const SplitUnit unit = split.split_units[block];
-  if (unit.followers == 0 || row >= unit.rows) return;
+  const SplitUnit unit = split.split_units[follower];
+  if (unit.rank == 0) return;
+  const bool together = unit.followers >= kWarps;
+  const int place = (unit.rank - 1) * blocks_each + own_block, row = together ? place : place * kWarps + warp;
 
-  float* own = totals[gpu::warp_index()];
-  float maximum = -kInfinity, sum = 0;
-  for (int first = 0; first < p.value_size; first += 4 * gpu::kWarpSize) {
-    const Partial total = join_own_pieces(split, block, unit.followers, row, first + 4 * lane);
-    for (int e = 0; e < 4; ++e) own[first + 4 * lane + e] = total.out.at[e];
-    maximum = total.state.at[0];
-    sum = total.state.at[1];
+#pragma unroll 1
+  for (int first = 0; row < unit.rows && first < p.value_size; first += 4 * gpu::kWarpSize) {
+    const Partial total =
+        join_pieces<kAtOnce>(split, follower - unit.rank * split.abreast, unit.followers, together ? warp : 0,
+                             together ? kWarps : 1, row, first + 4 * lane);
+    for (int e = 0; e < 4; ++e) parts[warp].out[first + 4 * lane + e] = total.out.at[e];
+    if (lane == 0) parts[warp].maximum = total.state.at[0], parts[warp].sum = total.state.at[1];
   }
-  if (lane == 0) own[kMaxHeadSize] = maximum, own[kMaxHeadSize + 1] = sum;
   __syncthreads();
+  if (row >= unit.rows) return;
 
-  float weights[kWarps];
-  sum = 0;
-  for (const float* other : totals) maximum = fmaxf(maximum, other[kMaxHeadSize]);
-  for (int warp = 0; warp < kWarps; ++warp) {
-    weights[warp] = expf(totals[warp][kMaxHeadSize] - finite_maximum(maximum));
-    sum += totals[warp][kMaxHeadSize + 1] * weights[warp];
-  }
   CachePiece whole{unit.b, unit.kv_head, unit.first_row, unit.rows, {}, -1, {}};
   whole.sequence.q_start = unit.q_start;
   whole.sequence.valid = unit.valid;
-  const CacheRowWriter write(p, split, whole, row, maximum, sum, threadIdx.x == 0);
-  for (int feature = threadIdx.x; feature < p.value_size; feature += kThreads) {
-    float value = 0;
-    for (int warp = 0; warp < kWarps; ++warp) value += totals[warp][feature] * weights[warp];
-    write(feature, value);
-  }
+  if (together) return write_joined<kWarps>(p, split, whole, row, parts, threadIdx.x, kThreads);
+  write_joined<1>(p, split, whole, row, parts + warp, lane, gpu::kWarpSize);
+}
+
+template <int kAtOnce>
+void launch_merge(const Params& p, const CacheSplit& split, Context& context, [[maybe_unused]] bool early) {
+  const int rows = int(std::min<int64_t>(split.tile_rows, int64_t(p.q_tokens) * p.group));
+  const int blocks_each = ceil_div(rows, kWarps);
+  // The first share follows none.
+  const gpu::Launch shape{int64_t(split.blocks() - split.abreast) * blocks_each, kThreads};
+#ifdef __NVCC__
+  if (early)
+    return sm90::launch<merge_rows<kAtOnce>>(context, sm90::Start::early, shape.blocks, kThreads, 0, p, split,
+                                             blocks_each);
+#endif
+  gpu::launch<merge_rows<kAtOnce>>("merging split caches", shape, context, p, split, blocks_each);
 }
 
 }  // namespace
@@ -124,16 +133,10 @@ CacheSplit plan_cache_split(const Params& p, int tile_rows, int tile_keys, int b
   return split;
 }
 
-void merge_partials(const Params& p, const CacheSplit& split, Context& context, [[maybe_unused]] bool early) {
+void merge_partials(const Params& p, const CacheSplit& split, Context& context, bool early) {
   if (split.shares < 2) return;
-  const int rows = int(std::min<int64_t>(split.tile_rows, int64_t(p.q_tokens) * p.group));
-  // The last share has no followers.
-  const gpu::Launch shape{int64_t(split.blocks() - split.abreast) * rows, kThreads};
-#ifdef __NVCC__
-  if (early)
-    return sm90::launch<merge_rows>(context, sm90::Start::early, shape.blocks, kThreads, 0, p, split, rows);
-#endif
-  gpu::launch<merge_rows>("merging split caches", shape, context, p, split, rows);
+  if (split.shares <= 4 * kWarps) return launch_merge<4>(p, split, context, early);
+  launch_merge<8>(p, split, context, early);
 }
 
 }  // namespace twinattn::attention

@@ -13,11 +13,12 @@
 // KV heads take each share side by side, so that they read the same DRAM pages at the same time.
 namespace twinattn::attention {
 
-// A unit that goes on in `followers` later shares.
+// The unit that a block's share begins in the middle of. That share is the `rank`th of the `followers` that
+// come after the unit's first, or 0 if there is no such unit.
 struct alignas(16) SplitUnit {
   int b, kv_head, first_row, rows;
   int q_start, valid;  // of its sequence
-  int followers;
+  int rank, followers;
 };
 
 struct CacheSplit {
@@ -97,6 +98,39 @@ class CacheRowWriter {
   DType dtype_ = DType::float32;
 };
 
+// What one warp has made of a row.
+template <int kFeatures>
+struct alignas(8) RowPart {
+  float out[kFeatures], maximum, sum;
+};
+
+// Joins the parts of a row, and writes it. `thread` is one of the `threads` that take part.
+template <int kParts, int kFeatures>
+TWINATTN_DEVICE void write_joined(const Params& p, const CacheSplit& split, const CachePiece& piece, int row,
+                                  const RowPart<kFeatures>* parts, int thread, int threads) {
+  float maximum = -kInfinity, sum = 0, weights[kParts];
+  for (int n = 0; n < kParts; ++n) maximum = fmaxf(maximum, parts[n].maximum);
+  for (int n = 0; n < kParts; ++n) {
+    weights[n] = expf(parts[n].maximum - finite_maximum(maximum));
+    sum += parts[n].sum * weights[n];
+  }
+  const CacheRowWriter write(p, split, piece, row, maximum, sum, thread == 0);
+#pragma unroll 1
+  for (int first = thread; first < p.value_size; first += 4 * threads) {
+    // All four loads go first, since the compiler cannot move them past a store.
+    float values[4] = {};
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      const int feature = lesser(first + e * threads, p.value_size - 1);
+      for (int n = 0; n < kParts; ++n) values[e] += parts[n].out[feature] * weights[n];
+    }
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      if (first + e * threads < p.value_size) write(first + e * threads, values[e]);
+    }
+  }
+}
+
 // A block's pieces, in order. Each thread that holds one walks the same list.
 template <int kThreads, int kTileRows, int kTileKeys>
 class CacheWalk {
@@ -105,6 +139,7 @@ class CacheWalk {
     int64_t warp_totals[kThreads / gpu::kWarpSize];
     int64_t first_before;
     int first_sequence;
+    int tiles_before, tiles_from;  // of the SplitUnit, counted from the start of the share
   };
 
   // kThreads neighbours take part, and `sync()` is their barrier. `scratch` is shared memory. One thread of
@@ -112,13 +147,13 @@ class CacheWalk {
   template <class Sync>
   TWINATTN_DEVICE CacheWalk(const Params& p, const CacheSplit& split, Scratch& scratch, bool leader,
                             Sync sync)
-      : head_in_set_(blockIdx.x % split.abreast), leader_(leader) {
+      : scratch_(scratch), head_in_set_(blockIdx.x % split.abreast), leader_(leader) {
     const int thread = threadIdx.x % kThreads, own_warp = thread / gpu::kWarpSize, lane = gpu::lane_index();
     const int run = ceil_div(p.batch, kThreads), first = lesser(thread * run, p.batch);
     const int stop = lesser(first + run, p.batch);
     int64_t own = 0;
 #pragma unroll 1
-    for (int b = first; b < stop; ++b) own += work_of(p, split, sequence_of(p, b)).total;
+    for (int b = first; b < stop; ++b) own += work_of(p, split, sequence_of<true>(p, b)).total;
     int64_t through = own, total = 0;
     for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
       const int64_t below = gpu::shuffle(through, greater(lane - distance, 0));
@@ -137,7 +172,7 @@ class CacheWalk {
       scratch.first_sequence = first;
       scratch.first_before = through - own;
     }
-    if (leader) split.split_units[blockIdx.x].followers = 0;
+    if (leader) scratch.tiles_before = scratch.tiles_from = 0;
     sync();
     b_ = scratch.first_sequence;
     before_ = scratch.first_before;
@@ -146,8 +181,11 @@ class CacheWalk {
   TWINATTN_DEVICE bool next(const Params& p, const CacheSplit& split, CachePiece& piece) {
     Work work;
     for (;; before_ += work.total, ++b_) {
-      if (position_ >= end_ || b_ == p.batch) return false;
-      piece.sequence = sequence_of(p, b_);
+      if (position_ >= end_ || b_ == p.batch) {
+        if (leader_) count_followers(split.split_units[blockIdx.x]);
+        return false;
+      }
+      piece.sequence = sequence_of<true>(p, b_);
       work = work_of(p, split, piece.sequence);
       if (position_ < before_ + work.total) break;
     }
@@ -171,11 +209,11 @@ class CacheWalk {
     piece.keys = {greater(work.keys.begin + tile * kTileKeys, seen.begin),
                   lesser(work.keys.begin + (tile + tiles) * kTileKeys, seen.end)};
     piece.slot = tiles == work.key_tiles ? -1 : 2 * int(blockIdx.x) + (tile == 0);
-    if (leader_ && tile == 0 && piece.slot >= 0) {
-      const int followers = int(ceil_div(work.key_tiles - tiles, share_size_));
-      split.split_units[blockIdx.x] = {b_,         piece.kv_head,          piece.first_row,
-                                       piece.rows, piece.sequence.q_start, piece.sequence.valid,
-                                       followers};
+    if (leader_ && tile > 0) {
+      split.split_units[blockIdx.x] = {
+          b_, piece.kv_head, piece.first_row, piece.rows, piece.sequence.q_start, piece.sequence.valid, 0, 0};
+      scratch_.tiles_before = tile;
+      scratch_.tiles_from = work.key_tiles - tile;
     }
     position_ += tiles;
     return true;
@@ -198,6 +236,14 @@ class CacheWalk {
     return work;
   }
 
+  // Left to the end, where no load waits for its divisions.
+  TWINATTN_DEVICE void count_followers(SplitUnit& unit) const {
+    const int share = int(lesser<int64_t>(share_size_, kMaxTokens));
+    unit.rank = ceil_div(scratch_.tiles_before, share);
+    unit.followers = unit.rank - 1 + ceil_div(scratch_.tiles_from, share);
+  }
+
+  Scratch& scratch_;
   int64_t position_, end_, share_size_, before_;
   int b_, head_in_set_;
   bool leader_;

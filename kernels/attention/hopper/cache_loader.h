@@ -9,8 +9,8 @@
 // engine when they lie together in one page, and otherwise row by row, since a page may be a single token.
 namespace twinattn::attention::hopper {
 
-inline constexpr int kCacheRows = 64, kCacheThreads = 2 * sm90::kWarpgroupThreads;
-using WarpgroupWalk = CacheWalk<sm90::kWarpgroupThreads, kCacheRows, kCacheRows>;
+inline constexpr int kCacheKeys = 64, kCacheThreads = 2 * sm90::kWarpgroupThreads;
+inline constexpr int kLoaderBarrier = 1, kReaderBarrier = 2;
 
 struct CachedArguments {
   MatrixMap k, v;
@@ -21,18 +21,22 @@ struct CachedArguments {
   bool read_once;  // so that it need not stay in L2, which reads 5% faster
 };
 
-template <int kHeadSize, int kStageCount>
+template <int kHeadSize, int kRowCount, int kStageCount>
 struct CacheStorage {
-  static constexpr int kStages = kStageCount;
+  static constexpr int kRows = kRowCount, kStages = kStageCount;
+  static constexpr bool kDividesKeys = kRows == 16;  // among the reader's warps
   static_assert(kStages >= 2, "two tiles are loaded before their queries");
-  using Tile = sm90::Tile<kCacheRows, kHeadSize>;
+  using Tile = sm90::Tile<kCacheKeys, kHeadSize>;
+  using Walk = CacheWalk<sm90::kWarpgroupThreads, kRows, kCacheKeys>;
 
-  Tile q, k[kStages], v[kStages];
+  sm90::Tile<kRows, kHeadSize> q;
+  Tile k[kStages], v[kStages];
   sm90::Pipe<1> q_pipe;
   sm90::Pipe<kStages> pipe;
   uint32_t bad_pages[kStages];  // a byte for each warp
   CachePiece pieces[2];         // they come with q, by its parity; one with no rows is the end
-  WarpgroupWalk::Scratch walk;
+  typename Walk::Scratch walk;
+  RowPart<kDividesKeys ? kHeadSize : 2> parts[kDividesKeys ? kRows : 1][4];  // by row and warp
 };
 
 // Copies a warp's 16 rows. Lane `first_lane` + r knows where row r is, or holds null for a row of zeros.
@@ -73,22 +77,43 @@ class CacheLoader {
 
   // The halves of a warp stand for two tiles in a row.
   TWINATTN_DEVICE void load(const CachePiece& piece) {
-    const int own = 16 * warp_ + sm90::lane_index() % 16 + sm90::lane_index() / 16 * kCacheRows;
+    const int own = own_key();
     const int end = sm90::uniform(piece.keys.end);
     const int begin = sm90::uniform(piece.keys.begin);
-    PageEntry ahead = look_up(piece, begin + own);
-    for (int first = begin; first == begin || first < end; first += 2 * kCacheRows) {
+    PageEntry ahead = guess_.entry;
+    if (!Storage::kDividesKeys || guess_.b != piece.b || guess_.keys.begin != begin || guess_.keys.end != end)
+      ahead = look_up(piece.b, end, begin + own);
+    guess_.b = -1;
+    for (int first = begin; first == begin || first < end; first += 2 * kCacheKeys) {
       const int key = first + own;
       const Slot slot = key >= end      ? Slot{0, 0, false}
                         : p_.page_table ? slot_in_page(p_, ahead.page(), key)
                                         : Slot{piece.b, key, true};
-      ahead = look_up(piece, key + 2 * kCacheRows);
+      ahead = look_up(piece.b, end, key + 2 * kCacheKeys);
 #pragma unroll 1
-      for (int half = 0; half < 2 && first + half * kCacheRows < end; ++half)
+      for (int half = 0; half < 2 && first + half * kCacheKeys < end; ++half)
         load_tile(piece.kv_head, slot, end - key, 16 * half);
       // The cache goes first, as it comes from further away.
       if (first == begin) load_queries(piece);
     }
+  }
+
+  // Brings the first 64 KB of a piece into L2, a tile for each lane. More would hold up the real loads.
+  // The piece may be wrong, and the cache may still be written: L2 stays coherent.
+  TWINATTN_DEVICE void prefetch(const CachePiece& piece) {
+    constexpr int kTiles = 64 * 1024 / (2 * Storage::Tile::kBytes);
+    guess_ = {piece.b, piece.keys};
+    const int key = piece.keys.begin + 16 * warp_ + sm90::lane_index() * kCacheKeys;
+    if (!a_.k || !a_.v || sm90::lane_index() >= kTiles || key >= piece.keys.end) return;
+    const Slot slot = slot_of(p_, piece.b, key);
+    if (!slot.valid) return;
+    a_.k.prefetch<typename Storage::Tile>(a_.k.at(slot.page, piece.kv_head, slot.token, 0));
+    a_.v.prefetch<typename Storage::Tile>(a_.v.at(slot.page, piece.kv_head, slot.token, 0));
+  }
+
+  // Starts to read the prefetched piece's page numbers anew, which load() needs if the guess was right.
+  TWINATTN_DEVICE void look_up_guess() {
+    guess_.entry = look_up(guess_.b, guess_.keys.end, guess_.keys.begin + own_key());
   }
 
   TWINATTN_DEVICE void finish() {
@@ -106,11 +131,21 @@ class CacheLoader {
     TWINATTN_DEVICE int64_t page() const { return int64_t(uint64_t(high) << 32 | low); }
   };
 
-  TWINATTN_DEVICE PageEntry look_up(const CachePiece& piece, int key) const {
+  struct Guess {
+    int b = -1;
+    Range keys{};
+    PageEntry entry{};
+  };
+
+  TWINATTN_DEVICE int own_key() const {
+    return 16 * warp_ + sm90::lane_index() % 16 + sm90::lane_index() / 16 * kCacheKeys;
+  }
+
+  TWINATTN_DEVICE PageEntry look_up(int b, int end, int key) const {
     const Integers& table = p_.page_table;
     PageEntry entry{};
-    if (table && key < piece.keys.end) {
-      const int64_t index = piece.b * table.row_stride + key / p_.page_size * table.column_stride;
+    if (table && key < end) {
+      const int64_t index = b * table.row_stride + key / p_.page_size * table.column_stride;
       const uint32_t* words = static_cast<const uint32_t*>(table.data) + (table.wide ? 2 * index : index);
       entry.low = words[0];
       if (table.wide) entry.high = words[1];
@@ -129,8 +164,9 @@ class CacheLoader {
         p_.q.row<uint16_t>(piece.b, piece.sequence.q_start + piece.query(p_, own), piece.head(p_, own));
     sm90::Barrier& loaded = shared_.q_pipe.acquire(q_at_);
     if (threadIdx.x == 0) shared_.pieces[q_at_.parity] = piece;
-    gather(shared_.q, own < piece.rows ? query : nullptr, 0, p_.head_size, p_.q.feature_stride,
-           a_.q_vectorized);
+    if (16 * warp_ < Storage::kRows)
+      gather(shared_.q, own < piece.rows ? query : nullptr, 0, p_.head_size, p_.q.feature_stride,
+             a_.q_vectorized);
     announce_gathered(loaded);
     q_at_.advance();
   }
@@ -171,6 +207,7 @@ class CacheLoader {
   const Params& p_;
   Storage& shared_;
   const int warp_;
+  Guess guess_;
   sm90::Cursor<1> q_at_;
   sm90::Cursor<Storage::kStages> at_;
 };

@@ -100,7 +100,11 @@ template <> struct Bucket<256, true> {
 // Two passes gain about 20% at head size 128, and up to 20% at 64.
 inline constexpr int kFewKeys = 384;
 
-// The cached kernel's stages. At head size 128, one block of 4 reads a cache 2% faster than two blocks of 3,
+// The cached kernel's stages with 16 rows. More bytes in flight let the heads drift apart, and on an H100
+// pages of 16 then read up to 3% slower.
+constexpr int decoding_stages(int head_size) { return head_size == 64 ? 6 : head_size == 128 ? 3 : 2; }
+
+// With 64 rows. At head size 128, one block of 4 reads a cache 2% faster than two blocks of 3,
 // but with many rows the second block hides the softmax.
 constexpr int cache_stages(int head_size, bool few_rows) {
   return head_size == 64 ? 6 : head_size == 128 && few_rows ? 4 : 3;

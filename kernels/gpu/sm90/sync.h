@@ -103,6 +103,9 @@ struct Pipe {
 // Orders ordinary accesses to shared memory before those of the tensor cores and the copy engine.
 TWINATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Keeps later loads from being served what L1 cached before this point.
+TWINATTN_DEVICE void forget_earlier_reads() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+
 // Barrier 0 is __syncthreads().
 TWINATTN_DEVICE void named_barrier_wait(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
