@@ -18,6 +18,7 @@ GPU_SETS: dict[str, Set] = {
     "features": attention.features,
     "custom": custom.custom,
     "decode": decode.decode,
+    "after-append": decode.after_append,
     "uneven": decode.uneven,
     "softmax": rows.softmax,
     "layouts": rows.layouts,

@@ -20,8 +20,15 @@ Attend = Callable[[Tensor, Tensor], Tensor]
 class Step:
     """Pools of exactly `lengths` tokens, read as shuffled pages or, for equal lengths, as contiguous."""
 
-    def __init__(self, lengths: list[int], settings: Settings, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(
+        self,
+        lengths: list[int],
+        settings: Settings,
+        dtype: torch.dtype = torch.bfloat16,
+        appends: bool = False,
+    ) -> None:
         torch.manual_seed(0)
+        self.appends = appends
         self.settings, self.counts, device = settings, lengths, settings.device
         self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
         pages = [length // PAGE_SIZE for length in lengths]
@@ -44,8 +51,15 @@ class Step:
 
     def _contend(self, attend: Attend, paged: bool = False) -> dict[str, Probe]:
         caches = [x if paged else x.view(2, len(self.counts), -1, KV_HEADS, HEAD_SIZE) for x in self.pools]
-        self._check(attend(*caches[0]), caches[0], paged)
-        return {"step": timing.graph_replay([partial(attend, *cache) for cache in caches], self.settings)}
+        new, last = self.q[:, :, :KV_HEADS].contiguous(), self.lengths - 1
+
+        def step(k: Tensor, v: Tensor) -> Tensor:
+            if self.appends:
+                twinattn.append_to_cache(k, v, new, new, last, page_table=self.table if paged else None)
+            return attend(k, v)
+
+        self._check(step(*caches[0]), caches[0], paged)
+        return {"step": timing.graph_replay([partial(step, *cache) for cache in caches], self.settings)}
 
     def ours(self, paged: bool = False) -> dict[str, Probe]:
         table = self.table if paged else None
@@ -72,17 +86,25 @@ def _whole_pages(tokens: int, settings: Settings) -> int:
     return max(settings.length(tokens) // PAGE_SIZE, 1) * PAGE_SIZE
 
 
-def decode(settings: Settings) -> Iterator[Case]:
-    """Decoding with heads 32/8 and D128, from a contiguous cache and from pages of 16"""
-
+def _even_cases(settings: Settings, appends: bool) -> Iterator[Case]:
     def contenders(lengths: list[int]) -> dict[str, Contender]:
-        step = Step(lengths, settings)
+        step = Step(lengths, settings, appends=appends)
         ours: dict[str, Contender] = {SUBJECT: step.ours, f"{SUBJECT}-paged": partial(step.ours, paged=True)}
         return ours | {name: partial(step.sdpa, name) for name in ("cudnn", "fa2")} | {"fa3": step.fa3}
 
     for batch, tokens in ((1, 4096), (1, 32768), (32, 4096), (128, 1024)):
         lengths = [_whole_pages(tokens, settings)] * batch
         yield Case(f"{batch} x {lengths[0]}", {"step": MICROSECONDS}, partial(contenders, lengths))
+
+
+def decode(settings: Settings) -> Iterator[Case]:
+    """Decoding with heads 32/8 and D128, from a contiguous cache and from pages of 16"""
+    return _even_cases(settings, appends=False)
+
+
+def after_append(settings: Settings) -> Iterator[Case]:
+    """The decode set, with twinattn's append before every contender's call and included in its time"""
+    return _even_cases(settings, appends=True)
 
 
 def uneven(settings: Settings) -> Iterator[Case]:
