@@ -50,7 +50,6 @@ struct Forward {
     sm90::Pipe<1> q_pipe[kWarpgroups];
     sm90::Pipe<kStages> k_pipe, v_pipe;
     Step steps[kStages];
-    sm90::SchedulingFence fence;
     Item items[kItems];
     HeadTerms heads[kItems];
   };
@@ -200,7 +199,6 @@ struct Forward {
       const bool moved = weigh<kOpensItem>(scores, tile, clipped);
 
       sm90::pin(scores);
-      if (Tiling::kFences) shared_.fence();
       sm90::finish_products<0>(out_, weights_);
       if (has_weights) {
         shared_.v_pipe.release(v_at_);
@@ -285,7 +283,6 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     for (auto& pipe : shared.q_pipe) pipe.init(1, 4);
     shared.k_pipe.init(1, 4 * Kernel::kWarpgroups);
     shared.v_pipe.init(1, 4 * Kernel::kWarpgroups);
-    shared.fence.init();
     sm90::fence_async_proxy();
   }
   __syncthreads();

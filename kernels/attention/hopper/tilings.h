@@ -8,7 +8,7 @@ namespace twinattn::attention::hopper {
 // How a kernel orders its work.
 enum Option : unsigned {
   kTurns = 1,  // see sm90::Turns; the forward kernels always take them
-  kFence = 2,  // see sm90::SchedulingFence
+  kFence = 2,  // see sm90::SchedulingFence; it would cost the forward kernels up to 8%
   // Spares shared memory's bandwidth. Forward that is q, and in the pass for dq it is q and dout.
   kHeldInRegisters = 4,
   // dq's product goes before dk's, and is added to global memory from registers while dk's runs.
@@ -20,7 +20,7 @@ struct ForwardTiling {
   static constexpr int kHeadSize = kD, kValueSize = kDv;
   static constexpr int kWarpgroups = kGroups;  // of 64 queries each
   static constexpr int kKeys = kKeyCount, kStages = kStageCount;
-  static constexpr bool kQueriesInRegisters = kOptions & kHeldInRegisters, kFences = kOptions & kFence;
+  static constexpr bool kQueriesInRegisters = kOptions & kHeldInRegisters;
 };
 
 template <int kD, int kDv, int kRows, int kStageCount, unsigned kOptions>
@@ -33,25 +33,25 @@ struct BackwardTiling {
 
 // Forward, Short serves the calls for which Long's tiles would be mostly padding. Backward, each name is a
 // pass of `Computes`. Registers and 227 KB of shared memory bound the sizes. A comment gives what a choice
-// gained on an H200; the fence is untimed in the forward kernels that have it.
+// gained on an H200.
 // clang-format off
 template <int kHeadSize, bool kGeneral> struct Bucket;
 
 template <> struct Bucket<64, false> {
-  // No fence: 8%. Turns: 9%. Two warpgroups on 192 keys lose 4%, and a polynomial exponential 2%.
+  // Turns: 9%. Two warpgroups on 192 keys lose 4%, and a polynomial exponential 2%.
   using Long  = ForwardTiling<64, 64, 3, 128, 4, 0>;
-  using Short = ForwardTiling<64, 64, 2, 128, 4, kHeldInRegisters | kFence>;
+  using Short = ForwardTiling<64, 64, 2, 128, 4, kHeldInRegisters>;
   using All   = BackwardTiling<64, 64, 128, 2, kEarlyDq>;  // 2% over turns and a staged dq
   using DkDv  = BackwardTiling<64, 64, 128, 4, kFence>;    // 2% over turns
   using Dq    = BackwardTiling<64, 64, 128, 4, kTurns | kHeldInRegisters>;
 };
 template <> struct Bucket<96, false> {
-  using Long  = ForwardTiling<96, 96, 2, 128, 3, kHeldInRegisters | kFence>;
+  using Long  = ForwardTiling<96, 96, 2, 128, 3, kHeldInRegisters>;
   using Short = Long;
   using All   = BackwardTiling<96, 96, 80, 2, 0>;
 };
 template <> struct Bucket<128, false> {
-  // No fence: 5%. Tiles of 160 or 176 keys gain nothing.
+  // Tiles of 160 or 176 keys gain nothing.
   using Long  = ForwardTiling<128, 128, 2, 128, 2, kHeldInRegisters>;
   using Short = Long;
   using All   = BackwardTiling<128, 128, 80, 2, kEarlyDq>;  // 2% over turns and a staged dq
@@ -59,13 +59,13 @@ template <> struct Bucket<128, false> {
   using Dq    = BackwardTiling<128, 128, 128, 2, kTurns>;
 };
 template <> struct Bucket<192, false> {
-  using Long  = ForwardTiling<192, 128, 2, 128, 2, kFence>;
+  using Long  = ForwardTiling<192, 128, 2, 128, 2, 0>;
   using Short = Long;
   using DkDv  = BackwardTiling<192, 128, 48, 4, kTurns>;
   using Dq    = BackwardTiling<192, 128, 96, 2, kTurns>;
 };
 template <> struct Bucket<256, false> {
-  using Long  = ForwardTiling<256, 256, 2, 80, 2, kFence>;
+  using Long  = ForwardTiling<256, 256, 2, 80, 2, 0>;
   using Short = Long;
   using Dk    = BackwardTiling<256, 256, 48, 2, kTurns>;
   using Dv    = BackwardTiling<256, 256, 48, 3, kTurns>;
@@ -74,21 +74,21 @@ template <> struct Bucket<256, false> {
 
 // The general kernels keep registers and shared memory for the bias.
 template <> struct Bucket<64, true> {
-  using Long  = ForwardTiling<64, 64, 2, 128, 3, kFence>;
+  using Long  = ForwardTiling<64, 64, 2, 128, 3, 0>;
   using Short = Long;
   using All   = BackwardTiling<64, 64, 96, 2, kTurns>;
   using DkDv  = BackwardTiling<64, 64, 96, 3, kTurns>;
   using Dq    = BackwardTiling<64, 64, 96, 4, kTurns>;
 };
 template <> struct Bucket<128, true> {
-  using Long  = ForwardTiling<128, 128, 2, 96, 2, kFence>;
+  using Long  = ForwardTiling<128, 128, 2, 96, 2, 0>;
   using Short = Long;
   using All   = BackwardTiling<128, 128, 64, 2, kTurns>;
   using DkDv  = BackwardTiling<128, 128, 64, 3, kTurns>;
   using Dq    = BackwardTiling<128, 128, 96, 2, kTurns>;
 };
 template <> struct Bucket<256, true> {
-  using Long  = ForwardTiling<256, 256, 2, 64, 2, kFence>;
+  using Long  = ForwardTiling<256, 256, 2, 64, 2, 0>;
   using Short = Long;
   using Dk    = BackwardTiling<256, 256, 48, 2, kTurns>;
   using Dv    = BackwardTiling<256, 256, 48, 3, kTurns>;
