@@ -33,7 +33,7 @@ class Ring(ABC):
     """One device's part. At step s it holds the keys of device `rank - s`, and is receiving the next ones.
 
     Partial results are summed in the accumulator type, so that a longer ring adds no rounding of the totals.
-    Each row's maximum is kept apart from its LSE, whose rounding would swallow the sum under huge logits.
+    Each row's maximum is kept apart from the log of its sum, which a huge maximum would swallow.
     """
 
     xp: ClassVar[Any]  # the framework's array functions

@@ -14,7 +14,7 @@
 namespace twinattn::attention {
 
 // The unit that a block's share begins in the middle of. That share is the `rank`th of the `followers` that
-// come after the unit's first, or 0 if there is no such unit.
+// come after the unit's first. If there is no such unit, `rank` is 0 and the rest means nothing.
 struct alignas(16) SplitUnit {
   int b, kv_head, first_row, rows;
   int q_start, valid;  // of its sequence

@@ -33,7 +33,7 @@ TWINATTN_DEVICE void load_pieces(const CachedArguments& a, Storage& shared, int 
       if constexpr (Storage::kDividesKeys) loader.look_up_guess();
     }
     typename Storage::Walk walk(a.p, a.split, shared.walk, threadIdx.x == 0 && !guessing, sync);
-    for (CachePiece piece; __any_sync(sm90::kAllLanes, walk.next(a.p, a.split, piece));) {
+    for (CachePiece piece; __all_sync(sm90::kAllLanes, walk.next(a.p, a.split, piece));) {
       if (guessing) {
         loader.prefetch(piece);
         break;
@@ -111,7 +111,8 @@ void cached(const Params& p, Context& context) {
   if (suits_forward_kernel(p, a.cache_vectorized)) return gpu_steps::forward(forward, p, context);
   const bool few_rows = int64_t(p.q_tokens) * p.group <= 64 * (p.cu_seqlens_q ? int64_t(p.batch) : 1);
   a.read_once = few_rows;
-  // Packed sequences may hide a prefill, unless they have no more than a token each.
+  // Packed lengths are on the device. With at most a token a sequence on average, a prefill is short or
+  // absent.
   const bool decodes =
       int64_t(p.q_tokens) * p.group <= 16 || (p.cu_seqlens_q && p.q_tokens <= p.batch && p.group <= 16);
   with_half_type(p.dtype, [&](auto zero) {
