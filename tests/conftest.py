@@ -85,6 +85,12 @@ def frontend(request):
 
 
 @pytest.fixture
+def two_cores(monkeypatch):
+    """For bounds on JAX's temporaries, which hold a CPU kernel's scratch for every core."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+
+
+@pytest.fixture
 def target(request):
     """Parametrized by `tests.support.targets.on`."""
     name, backend, dtype = request.param

@@ -76,7 +76,7 @@ def test_it_composes_with_other_axes_and_transforms(variant):
         check(case, mesh, attend, spec)
 
 
-def test_memory_per_device_follows_the_slice_and_nothing_is_gathered():
+def test_memory_per_device_follows_the_slice_and_nothing_is_gathered(two_cores):
     def compiled(size):
         mesh = mesh_of(ring=size)
         rows = jax.ShapeDtypeStruct((1, 1024 * size, 2, 64), "float32", sharding=NamedSharding(mesh, TOKENS))

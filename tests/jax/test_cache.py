@@ -27,7 +27,7 @@ def empty_caches(dtype, table):
 
 @pytest.mark.parametrize("table", [None, TABLE], ids=["contiguous", "paged"])
 @pytest.mark.parametrize("loop", ["scan", "while_loop"])
-def test_a_donated_cache_is_not_copied_while_generating(device, loop, table):
+def test_a_donated_cache_is_not_copied_while_generating(device, loop, table, two_cores):
     q, k, v = qkv()
 
     def advance(state):
