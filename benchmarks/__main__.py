@@ -9,7 +9,6 @@ import re
 import sys
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 # JAX would otherwise take most of the GPU's memory from PyTorch.
@@ -42,8 +41,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add(
         "--window",
         type=float,
+        default=100,
         metavar="MS",
-        help="time for one sample (default: 20 on a GPU, 100 on the CPU)",
+        help="time for one sample (default: 100)",
     )
     add("--rounds", type=int, default=2, help="samples of each contender, taken in turn (default: 2)")
     add("--seconds", type=float, default=float("inf"), help="start no case after this long")
@@ -61,6 +61,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error(f"no set is named {unknown[0]!r}; the sets are {', '.join(SETS)}")
     if missing := [path for path in options.report or [] if not path.is_file()]:
         parser.error(f"--report: {missing[0]} is not a file")
+    if not options.window > 0:
+        parser.error(f"--window must be positive, got {options.window}")
     if min(options.rounds, options.shrink) < 1:
         parser.error("--rounds and --shrink must be at least 1")
     return options
@@ -95,9 +97,7 @@ def run(options: argparse.Namespace, argv: list[str]) -> results.Results:
 
     for name in options.sets or (CPU_SETS if options.device == "cpu" else SETS):
         device = "cpu" if name in CPU_SETS else options.device
-        settings = Settings(device, 0.1 if device == "cpu" else 0.02, options.shrink)
-        if options.window:
-            settings = replace(settings, window=options.window / 1e3)
+        settings = Settings(device, options.window / 1e3, options.shrink)
         caption = f"{SETS[name].__doc__} ({describe(device, with_jax=name in ('jax', 'cpu'))})."
         if options.shrink > 1:
             caption += f" Sizes are shrunk by {options.shrink}."
