@@ -44,6 +44,8 @@ def attention_calls(target):
 
     packed, _ = varlen_case(SHAPE, dtype, [131, 0, 7], [70, 9, 133], "causal+dropout+sinks", spare=3)
     yield "attention_varlen", "uneven", packed
+    grouped, _ = varlen_case(SHAPE._replace(heads=5), dtype, [131, 7], [70, 133], "causal", spare=900)
+    yield "attention_varlen", "a group in parts", grouped
     yield "attention", "summed bias", cases.make(SHAPE, dtype, "bias_of_keys+deterministic")
     split, _ = cache_case(SHAPE._replace(queries=1), dtype, [5001, 9], "softcap", page_size=16)
     yield "attention_with_cache", "split", split

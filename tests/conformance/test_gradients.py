@@ -5,7 +5,16 @@ import pytest
 from tests.support import cases
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.dtypes import FLOAT32
-from tests.support.targets import BRIEF, CPU_AND_16_BIT, JAX_SAMPLE, TORCH_KERNELS, expect, on, served_by
+from tests.support.targets import (
+    BRIEF,
+    CPU_AND_16_BIT,
+    JAX_SAMPLE,
+    TORCH_KERNELS,
+    expect,
+    gpu_only,
+    on,
+    served_by,
+)
 
 
 @on([*TORCH_KERNELS, ("jax", "cpu", FLOAT32)])
@@ -118,3 +127,13 @@ def test_checkpointing_replays_the_dropout_pattern(target):
         return checkpoint(attend, q, k, v, use_reentrant=False)
 
     assert_accurate(target.run(case, checkpointed), expect(case))
+
+
+@on(gpu_only(CPU_AND_16_BIT))
+@pytest.mark.parametrize(
+    ("features", "head_size"), [("causal", 64), ("causal+kv_lengths+alibi+dropout", 16), ("causal", 136)]
+)
+def test_a_large_group_dealt_out_in_uneven_parts(target, features, head_size):
+    # On Hopper, 64 key tiles make each group of 7 go in parts of 2, 2, 2 and 1.
+    sizes = {"batch": 16, "queries": 260, "keys": 130, "heads": 14, "kv_heads": 2}
+    target.check(target.case(features, head_size=head_size, **sizes))

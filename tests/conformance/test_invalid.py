@@ -68,6 +68,14 @@ def test_bad_boundaries(target, check_refusal, argument, values, spoiled, sound)
 
 
 @on(CPU_AND_16_BIT)
+def test_a_bad_boundary_among_long_sequences_with_a_large_group(target, check_refusal):
+    shape, lengths = target.shape(heads=5, kv_heads=1, head_size=16), [300, 100]
+    case, expected = varlen_case(shape, target.dtype, lengths, lengths, "causal", spare=700)
+    bad = case | {"cu_seqlens_k": integers([0, 300, 2**30])}
+    check_refusal("attention_varlen", bad, expected, "cu_seqlens_k", slice(300, 400), slice(0, 300))
+
+
+@on(CPU_AND_16_BIT)
 def test_a_negative_boundary_spares_a_long_sequence_before_it(target, check_refusal):
     lengths = [400, 10, 10, 30]
     case, expected = varlen_case(target.shape(), target.dtype, lengths, lengths, "causal")

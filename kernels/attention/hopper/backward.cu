@@ -1,4 +1,5 @@
 #include "kernels/attention/backends.h"
+#include "kernels/attention/gpu/steps.h"
 #include "kernels/attention/hopper/passes.h"
 #include "kernels/gpu/launch.h"
 
@@ -7,15 +8,25 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// An item usually takes a KV head's whole group. With few keys and few KV heads that would leave the GPU
-// idle, so the group is dealt out to several items and their gradients are added afterwards.
-int heads_per_item(const Params& p) {
+// Causal items differ in length, so they drift apart with every head that they go through, and stop sharing
+// q and dq in L2. With groups of 8 that costs up to 27% on an H100. The deterministic passes do not feel it.
+bool would_drift(const Params& p, const Gradients& g) {
+  constexpr int kLargestSteadyGroup = 4, kLongQueries = 512;
+  const bool causal = p.window_right != kUnbounded && p.window_left == kUnbounded;
+  const int mean_queries = p.cu_seqlens_q ? p.q_tokens / greater(p.batch, 1) : p.q_tokens;
+  return causal && !g.deterministic && p.group > kLargestSteadyGroup && mean_queries >= kLongQueries;
+}
+
+// An item usually takes a KV head's whole group. Where the items would drift, or be too few to fill the GPU,
+// the group is dealt out to several items and their gradients are added afterwards.
+int heads_per_item(const Params& p, const Gradients& g) {
   constexpr int kEnoughItems = 256, kFewQueries = 256;
-  if (p.cu_seqlens_q || p.q_tokens < kFewQueries) return p.group;
+  int heads = would_drift(p, g) ? 2 : p.group;
+  if (p.cu_seqlens_q || p.q_tokens < kFewQueries) return heads;
   const int64_t tiles = int64_t(p.batch) * ceil_div(p.kv_tokens, 128);
-  int heads = p.group;
-  while (heads > 1 && (p.group % heads != 0 || tiles * (p.heads / heads) < kEnoughItems)) --heads;
-  return heads;
+  while (heads > 1 && tiles * p.kv_heads * ceil_div(p.group, heads) < kEnoughItems) --heads;
+  // The fewest heads that make as many parts.
+  return ceil_div(p.group, ceil_div(p.group, heads));
 }
 
 template <class T>
@@ -36,12 +47,13 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 void backward_of(const Params& p, const Gradients& g, Context& context) {
-  const int heads = heads_per_item(p), parts = p.group / heads;
-  const int64_t rows = int64_t(p.batch) * p.kv_tokens * p.kv_heads;
+  const int heads = heads_per_item(p, g), parts = ceil_div(p.group, heads);
+  const bool packed = bool(p.cu_seqlens_q);
+  const int64_t rows = int64_t(packed ? 1 : p.batch) * p.kv_tokens * p.kv_heads;
   auto scratch_rows = [&](int features) {
     const int64_t token_stride = int64_t(p.kv_heads) * parts * features;
-    return Rows{context.scratch<T>(rows * parts * features), p.kv_tokens * token_stride, token_stride,
-                features, 1};
+    return Rows{context.scratch<T>(rows * parts * features), packed ? 0 : p.kv_tokens * token_stride,
+                token_stride, features, 1};
   };
   auto add = [&](const Rows& from, const Rows& to, int features) {
     gpu::launch<add_parts<T>>("adding key gradients", {ceil_div(rows * features / 8, kThreads), kThreads},
@@ -51,6 +63,12 @@ void backward_of(const Params& p, const Gradients& g, Context& context) {
 
   Gradients written = g;
   if (parts > 1) written.dk = scratch_rows(p.head_size), written.dv = scratch_rows(p.value_size);
+  if (parts > 1 && packed) {
+    // A packed batch's padding was filled already, and the sums will be written over it.
+    Params in_parts = p;
+    in_parts.kv_heads *= parts;
+    gpu_steps::fill_unserved_gradients(in_parts, written, context);
+  }
   const QueryTiles query_tiles =
       (needs_general_backward(p) ? run_backward<T, true> : run_backward<T, false>)(p, written, heads,
                                                                                    context);

@@ -20,7 +20,8 @@ struct BackwardArguments {
   TileMap tile_map;
   QueryTiles query_tiles;
   Scaling scaling;
-  int heads_per_item;  // the query heads that stream past one held tile
+  int heads_per_item;  // the most query heads that stream past one held tile
+  int parts;           // the items that share a KV head's group
   MatrixMap bias;
 };
 
@@ -94,19 +95,21 @@ struct Backward {
     }
 
    private:
-    TWINATTN_DEVICE int kv_head(const Item& item) const { return item.head * a_.heads_per_item / a_.p.group; }
+    TWINATTN_DEVICE int kv_head(const Item& item) const { return item.head / a_.parts; }
     TWINATTN_DEVICE Span held_span(const Item& item) const {
       return kHoldsKeys ? item.keys(kv_head(item)) : item.queries(item.head);
     }
 
     // Each step is sent once the next is known, since the last must say so and any head may see nothing.
     TWINATTN_DEVICE void stream(const Item& item) {
-      const int first_head = item.head * a_.heads_per_item;
+      const int group_start = kv_head(item) * a_.p.group;
+      const int first_head = group_start + item.head % a_.parts * a_.heads_per_item;
+      const int stop_head = lesser(first_head + a_.heads_per_item, group_start + a_.p.group);
       // An item that sees nothing still has zeros to write, so it gets one tile past the end.
       Step waiting{round_up(kHoldsKeys ? item.sequence.q_length : item.sequence.k_length, kStreamedRows),
                    true, false};
       int waiting_head = first_head, taken = 0;
-      for (int h = first_head; h < first_head + a_.heads_per_item; ++h) {
+      for (int h = first_head; h < stop_head; ++h) {
         for (StepWalk<kHeld, kHeldRows, kStreamedRows, kGeneral> walk(a_.p, a_.tile_map, item, h);
              !walk.done(); ++taken) {
           if (taken > 0) send(item, {waiting.first, false, waiting.partial}, waiting_head, taken == 1);
@@ -394,9 +397,10 @@ void launch_backward(BackwardArguments& a, int heads_per_item, Context& context)
   constexpr Axis kHeld = Kernel::kHeld, kStreamed = kHoldsKeys ? Axis::queries : Axis::keys;
   const int row_bytes = 2 * (p.head_size + p.value_size) + (Kernel::kAddsDq ? 4 * p.head_size : 0);
   a.heads_per_item = heads_per_item;
+  a.parts = ceil_div(p.group, heads_per_item);
   a.tile_map = kHoldsKeys ? build_tile_map(p, Kernel::kStreamedRows, Kernel::kHeldRows, context)
                           : build_tile_map(p, Kernel::kHeldRows, Kernel::kStreamedRows, context);
-  a.schedule = make_schedule(p, kHeld, Kernel::kHeldRows, p.heads / heads_per_item,
+  a.schedule = make_schedule(p, kHeld, Kernel::kHeldRows, p.kv_heads * a.parts,
                              kHoldsKeys ? row_bytes : row_bytes / p.group, context);
   if (context.sizing || a.schedule.blocks == 0) return;
 
