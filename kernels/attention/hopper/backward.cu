@@ -12,7 +12,9 @@ constexpr int kThreads = 256;
 // q and dq in L2. With groups of 8 that costs up to 27% on an H100. The deterministic passes do not feel it.
 bool would_drift(const Params& p, const Gradients& g) {
   constexpr int kLargestSteadyGroup = 4, kLongQueries = 512;
-  const bool causal = p.window_right != kUnbounded && p.window_left == kUnbounded;
+  // Behind a long prefix most items are equal, and the parts would dwarf q.
+  const bool causal =
+      p.window_right != kUnbounded && p.window_left == kUnbounded && p.kv_tokens <= 2 * p.q_tokens;
   const int mean_queries = p.cu_seqlens_q ? p.q_tokens / greater(p.batch, 1) : p.q_tokens;
   return causal && !g.deterministic && p.group > kLargestSteadyGroup && mean_queries >= kLongQueries;
 }
