@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from twinattn.jax._operator import Operator
 
 @dataclass
 class JaxRing(Ring):
-    xp = jnp
+    xp: ClassVar[Any] = jnp
     group: Any
 
     def send(self, block: Block) -> Callable[[], Block]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from twinattn.torch._merge import _MERGE
 
 @dataclass
 class TorchRing(Ring):
-    xp = torch
+    xp: ClassVar[Any] = torch
     group: Any
 
     def _carrier(self, device: torch.device) -> torch.device:
