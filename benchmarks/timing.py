@@ -75,7 +75,8 @@ def graph_replay(calls: list[Call], settings: Settings) -> Probe:
         probe = isolated(run_all, settings)
     else:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # In the default mode, JAX's polling thread could break the capture.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             run_all()
         probe = back_to_back(graph.replay, settings)
     # Naming `calls` here keeps alive the tensors that the graph points at.

@@ -7,6 +7,7 @@ import pytest
 
 from examples import variants
 from tests.custom import expressions
+from tests.support.graphs import capturing
 from twinattn import _native, expr
 from twinattn._custom.tracing import trace
 
@@ -169,7 +170,7 @@ def check_replay_with_new_arrays(function, *x):
     # PyTorch does not collect before a capture, which another test's dead graph or executable would break.
     gc.collect()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         captured = with_gradients(function, *x)
     x[3].copy_(x[3].flip(0) // 2)
     graph.replay()

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import twinattn.torch as tw  # noqa: E402
+from tests.support.graphs import capturing  # noqa: E402
 from tests.torch.calls import (  # noqa: E402
     Recorder,
     assert_close,
@@ -106,7 +107,7 @@ def test_a_cuda_graph_replays_with_new_data_and_boundaries(length):
 
     call()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         out = call()
     x.normal_()
     boundaries.copy_(integers("cuda", 0, 4, 6))

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import twinattn.torch as tw
+from tests.support.graphs import capturing
 from tests.torch.calls import (
     CALLS,
     D,
@@ -29,7 +30,7 @@ def captured(function):
         function()
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         results = function()
     return graph, results
 
