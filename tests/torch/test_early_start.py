@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import twinattn.torch as tw
-from tests.support.targets import served_by, why_unavailable
+from tests.support.targets import served_by
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -26,9 +26,8 @@ def write_late(target, source, count):
 
 @pytest.mark.parametrize("stale", [0, 7, -(2**31)])
 @pytest.mark.parametrize("late", ["kv_lengths", "kv_starts", "page_table", "q", "k_cache", "v_cache"])
-def test_an_input_is_written_after_the_step_has_started(late, stale):
-    if reason := why_unavailable("hopper"):
-        pytest.skip(reason)
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_an_input_is_written_after_the_step_has_started(backend, late, stale):
     torch.manual_seed(0)
     with torch.device("cuda"):
         inputs = {name: torch.randn(120, 16, 2, 64, dtype=torch.bfloat16) for name in ("k_cache", "v_cache")}
@@ -40,6 +39,6 @@ def test_an_input_is_written_after_the_step_has_started(late, stale):
     for _ in range(2):  # the first launch compiles
         inputs[late].fill_(stale)
         write_late[(1,)](inputs[late], fresh, fresh.numel())
-        with served_by("hopper"):
+        with served_by(backend):
             found = tw.attention_with_cache(**inputs)
         assert torch.equal(found, expected)

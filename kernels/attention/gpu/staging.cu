@@ -58,22 +58,22 @@ bool is_usable(const Rows& rows, const Extent& extent) {
 
 }  // namespace
 
-Rows Staging::allocate(const Extent& extent) {
+Rows scratch_rows(const Extent& extent, Context& context) {
   const int64_t head_stride = extent.padded_features(), token_stride = head_stride * extent.heads;
-  void* data = context_.scratch<char>(std::max<int64_t>(staged_bytes(extent), 1));
+  void* data = context.scratch<char>(std::max<int64_t>(staged_bytes(extent), 1));
   return {data, extent.batch > 1 ? token_stride * extent.tokens : 0, token_stride, head_stride, 1};
 }
 
 void Staging::input(Rows& rows, const Extent& extent) {
   if (is_usable(rows, extent)) return;
-  const Rows staged = allocate(extent);
+  const Rows staged = scratch_rows(extent, context_);
   copy(rows, staged, extent, true, context_);
   rows = staged;
 }
 
 void Staging::output(Rows& rows, const Extent& extent) {
   if (is_usable(rows, extent)) return;
-  const Rows staged = allocate(extent);
+  const Rows staged = scratch_rows(extent, context_);
   outputs_[output_count_++] = {rows, staged, extent};
   rows = staged;
 }

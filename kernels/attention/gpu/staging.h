@@ -30,6 +30,9 @@ inline bool is_vectorized(const Rows& rows, int features, int element_bytes) {
          (reinterpret_cast<uintptr_t>(rows.data) | steps * element_bytes) % kVectorBytes == 0;
 }
 
+// Contiguous rows in scratch, each padded to whole vectors.
+Rows scratch_rows(const Extent& extent, Context& context);
+
 // Stands zero-padded copies in scratch in for the tensors that the hardware cannot use in place.
 class Staging {
  public:
@@ -45,8 +48,6 @@ class Staging {
     Rows caller, staged;
     Extent extent;
   };
-
-  Rows allocate(const Extent& extent);
 
   Context& context_;
   Output outputs_[3];

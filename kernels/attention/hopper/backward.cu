@@ -1,4 +1,5 @@
 #include "kernels/attention/backends.h"
+#include "kernels/attention/gpu/staging.h"
 #include "kernels/attention/gpu/steps.h"
 #include "kernels/attention/hopper/passes.h"
 #include "kernels/gpu/launch.h"
@@ -12,11 +13,11 @@ constexpr int kThreads = 256;
 // q and dq in L2. With groups of 8 that costs up to 27% on an H100. The deterministic passes do not feel it.
 bool would_drift(const Params& p, const Gradients& g) {
   constexpr int kLargestSteadyGroup = 4, kLongQueries = 512;
+  const bool causal = p.window_right != kUnbounded && p.window_left == kUnbounded;
   // Behind a long prefix most items are equal, and the parts would dwarf q.
-  const bool causal =
-      p.window_right != kUnbounded && p.window_left == kUnbounded && p.kv_tokens <= 2 * p.q_tokens;
+  if (!causal || p.kv_tokens > 2 * p.q_tokens) return false;
   const int mean_queries = p.cu_seqlens_q ? p.q_tokens / greater(p.batch, 1) : p.q_tokens;
-  return causal && !g.deterministic && p.group > kLargestSteadyGroup && mean_queries >= kLongQueries;
+  return !g.deterministic && p.group > kLargestSteadyGroup && mean_queries >= kLongQueries;
 }
 
 // An item usually takes a KV head's whole group. Where the items would drift, or be too few to fill the GPU,
@@ -47,30 +48,27 @@ __global__ void __launch_bounds__(kThreads)
   reinterpret_cast<Chunk*>(to)[index % chunks] = gpu::pack_from_floats<T, 8>(totals);
 }
 
+// `g`, with dk and dv in scratch that has `parts` heads for each KV head.
+Gradients in_parts(Params p, Gradients g, int parts, Context& context) {
+  p.kv_heads *= parts;
+  g.dk = gpu_steps::scratch_rows(gpu_steps::key_extent(p, p.head_size), context);
+  g.dv = gpu_steps::scratch_rows(gpu_steps::key_extent(p, p.value_size), context);
+  // A packed batch's padding was filled already, and the sums will be written over it.
+  if (p.cu_seqlens_q) gpu_steps::fill_unserved_gradients(p, g, context);
+  return g;
+}
+
 template <class T>
 void backward_of(const Params& p, const Gradients& g, Context& context) {
   const int heads = heads_per_item(p, g), parts = ceil_div(p.group, heads);
-  const bool packed = bool(p.cu_seqlens_q);
-  const int64_t rows = int64_t(packed ? 1 : p.batch) * p.kv_tokens * p.kv_heads;
-  auto scratch_rows = [&](int features) {
-    const int64_t token_stride = int64_t(p.kv_heads) * parts * features;
-    return Rows{context.scratch<T>(rows * parts * features), packed ? 0 : p.kv_tokens * token_stride,
-                token_stride, features, 1};
-  };
   auto add = [&](const Rows& from, const Rows& to, int features) {
+    const int64_t rows = int64_t(gpu_steps::key_extent(p, features).batch) * p.kv_tokens * p.kv_heads;
     gpu::launch<add_parts<T>>("adding key gradients", {ceil_div(rows * features / 8, kThreads), kThreads},
                               context, static_cast<const T*>(from.data), parts, to, features, p.kv_heads,
                               p.kv_tokens, rows);
   };
 
-  Gradients written = g;
-  if (parts > 1) written.dk = scratch_rows(p.head_size), written.dv = scratch_rows(p.value_size);
-  if (parts > 1 && packed) {
-    // A packed batch's padding was filled already, and the sums will be written over it.
-    Params in_parts = p;
-    in_parts.kv_heads *= parts;
-    gpu_steps::fill_unserved_gradients(in_parts, written, context);
-  }
+  const Gradients written = parts > 1 ? in_parts(p, g, parts, context) : g;
   const QueryTiles query_tiles =
       (needs_general_backward(p) ? run_backward<T, true> : run_backward<T, false>)(p, written, heads,
                                                                                    context);
