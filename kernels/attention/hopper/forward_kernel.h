@@ -53,8 +53,9 @@ void launch_forward(const Params& p, const TilesPlan& plan, Context& context) {
   a.tile_map = build_tile_map(p, Block::kQueries, Block::kKeys, context);
   const bool stays =
       !Block::Tiling::kIsIrregular && fits_ring(ceil_div(p.kv_tokens, Block::kKeys), Block::kStages);
-  const Stream stream{2 * (p.head_size + p.value_size) * rows.heads() / p.group / plan.splits, stays,
-                      p.group / rows.heads(), splits_lines(rows.heads() * p.head_size),
+  const int sharing_heads = p.group / rows.heads();
+  const Stream stream{2 * (p.head_size + p.value_size) / sharing_heads / plan.splits, stays, sharing_heads,
+                      splits_lines(std::min(rows.heads(), 256) * p.head_size),
                       kLeastSplitTiles * Block::kKeys};
   a.schedule = make_schedule(p, plan.tiles, p.heads / rows.heads(), plan.splits, stream, context);
   if (a.schedule.blocks == 0) return;
