@@ -11,7 +11,7 @@ import pytest
 from tests.conformance import test_numbers as numbers
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.cases import EVERYTHING, Shape, boundaries, integers, replaced, without
-from tests.support.dtypes import BFLOAT16
+from tests.support.dtypes import BFLOAT16, FLOAT16
 from tests.support.packed import NO_PAGE, cache_case, varlen_case
 from tests.support.schedules import scheduled
 from tests.support.targets import CPU_AND_16_BIT, JAX_SAMPLE, TORCH_KERNELS, expect, gpu_only, on, select
@@ -332,6 +332,18 @@ def test_gradients_with_few_tiles_on_one_side(target, queries, keys, features, h
     case = target.case(features, batch=1, heads=1, kv_heads=1, **sizes)
     with scheduled(target, portable="many_passes" if "deterministic" in features else "one_pass"):
         target.check(case)
+
+
+@on(select("torch", ["hopper"], [FLOAT16]))
+@pytest.mark.parametrize(("keys", "head_size"), [(1, 16), (13, 16), (100, 136), (13, 264)])
+def test_parts_of_a_gradient_that_cancel(target, keys, head_size):
+    """With one key, a part is also too large for float16."""
+    case = target.case(batch=1, queries=2048, keys=keys, heads=1, kv_heads=1, head_size=head_size)
+    signs = np.repeat([1, -1], 1024).reshape(-1, 1, 1)
+    dout = 3000 * (signs + case["dout"] / 64)
+    changes = {"dout": dout, "q": case["q"] / 16, "v": case["v"] / 64}
+    with scheduled(target, "gradient_parts"):
+        target.check(case | {name: x.astype(target.dtype) for name, x in changes.items()})
 
 
 @on(ON_HOPPER)

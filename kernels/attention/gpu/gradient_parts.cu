@@ -12,7 +12,7 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Sum {
-  const void* parts;
+  const float* parts;
   Rows total;
   gpu_steps::Extent extent;
   int count;
@@ -28,6 +28,7 @@ template <class T>
 TWINATTN_DEVICE void add_vector(const Sums& sums) {
   constexpr int kWidth = gpu_steps::kVectorBytes / sizeof(T);
   using Vector = gpu::Pack<T, kWidth>;
+  using Four = gpu::Pack<float, 4>;
   int64_t block = gpu::block_index();
   int which = 0;
   for (; which < 2 && block >= sums.at[which].blocks; ++which) block -= sums.at[which].blocks;
@@ -43,8 +44,11 @@ TWINATTN_DEVICE void add_vector(const Sums& sums) {
   float totals[kWidth] = {};
 #pragma unroll 4
   for (int part = sharer; real && part < sum.count; part += sum.sharers) {
-    const Vector values = static_cast<const Vector*>(sum.parts)[(row * sum.count + part) * vectors + vector];
-    for (int e = 0; e < kWidth; ++e) totals[e] += gpu::to_float(values.at[e]);
+    const float* first = sum.parts + ((row * sum.count + part) * vectors + vector) * kWidth;
+    for (int at = 0; at < kWidth; at += 4) {
+      const Four values = *reinterpret_cast<const Four*>(first + at);
+      for (int e = 0; e < 4; ++e) totals[at + e] += values.at[e];
+    }
   }
   for (int distance = abreast; distance < gpu::kWarpSize; distance *= 2) {
     for (float& total : totals) total += gpu::shuffle_xor(total, distance);
@@ -67,7 +71,7 @@ void add_parts(const TWINATTN_GRID_CONSTANT Sums sums, bool beside_previous) {
 
 Sum sum_of(const Rows& parts, const Rows& total, const gpu_steps::Extent& extent, int count) {
   constexpr int kFewParts = 8, kMostSharers = 16;
-  Sum sum{parts.data, total, extent, count, 1};
+  Sum sum{static_cast<const float*>(parts.data), total, extent, count, 1};
   while (sum.sharers < kMostSharers && count > kFewParts * sum.sharers) sum.sharers *= 2;
   const int64_t bytes =
       int64_t(extent.batch) * extent.tokens * extent.heads * extent.features * extent.element_bytes;
@@ -83,6 +87,7 @@ GradientParts::GradientParts(const Params& p, const Gradients& g, int query_part
   if (query_parts == 1 && key_parts == 1) return;
   record_schedule(ScheduleKind::gradient_parts, context);
   Params wide = p;
+  wide.dtype = DType::float32;
   wide.heads *= query_parts;
   wide.kv_heads *= key_parts;
   if (query_parts > 1)

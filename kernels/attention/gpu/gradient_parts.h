@@ -12,7 +12,7 @@ class GradientParts {
   // Takes scratch for the gradients that have more than one part.
   GradientParts(const Params& p, const Gradients& g, int query_parts, int key_parts, Context& context);
 
-  // Head h's part n is head h * parts + n of these.
+  // Head h's part n is head h * parts + n of these. Parts are in float32, since they may cancel.
   const Gradients& written() const { return written_; }
   // `beside_previous`: the kernel before does not write the parts, and lets this one start only once they are
   // complete.

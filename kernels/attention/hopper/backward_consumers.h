@@ -111,8 +111,10 @@ class BackwardWarp {
                              const float (&values)[kCount], float scale) const {
     const int head = item.head * a_.schedule.parts + item.part;
     const Span span = Block::kHoldsKeys ? item.keys(head) : item.queries(head);
-    store_directly(RowPointers<T>::in_span(tensor, span, item.first + first_row()), features, values,
-                   {scale, scale});
+    const int first = item.first + first_row();
+    if (a_.schedule.parts > 1)
+      return store_unrounded(RowPointers<float>::in_span(tensor, span, first), features, values, scale);
+    store_directly(RowPointers<T>::in_span(tensor, span, first), features, values, {scale, scale});
   }
 
   const BackwardArguments& a_;

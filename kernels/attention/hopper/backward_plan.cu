@@ -43,7 +43,7 @@ Work key_pass_work(const Params& p, int features, int multiprocessors) {
           typical.evenness,
           step_cost,
           2 * step_cost,
-          2 * kPerByte * key_bytes(p)};
+          4 * kPerByte * key_bytes(p)};
 }
 
 Work query_pass_work(const Params& p, int features, int multiprocessors) {
@@ -55,7 +55,7 @@ Work query_pass_work(const Params& p, int features, int multiprocessors) {
           typical.evenness,
           step_cost,
           2 * step_cost,
-          2 * kPerByte * query_bytes(p, p.head_size)};
+          4 * kPerByte * query_bytes(p, p.head_size)};
 }
 
 BackwardSplit plan_key_pass(const Params& p, const Gradients& g, int multiprocessors) {

@@ -214,6 +214,7 @@ class ShortBackward {
 
   TWINATTN_DEVICE void write_strip(const Strip& strip, PaddedRows<T> staging, const Rows& tensor, Span span,
                                    int features, float scale) const {
+    if (plan_.parts > 1) return write_part(strip, tensor, span, features, scale);
     const PaddedRows<T> own = staging.from(strip_key_, strip_feature_);
 #pragma unroll
     for (int block = 0; block < kWidth; ++block) {
@@ -224,6 +225,19 @@ class ShortBackward {
     from_strip.data = static_cast<T*>(tensor.data) + strip_feature_;
     own.store(RowPointers<T>::in_span(from_strip, span, strip_key_),
               lesser(features - strip_feature_, 16 * plan_.strip_blocks), kWideRequests);
+  }
+
+  TWINATTN_DEVICE void write_part(const Strip& strip, Rows tensor, Span span, int features,
+                                  float scale) const {
+    float* const start = static_cast<float*>(tensor.data);
+#pragma unroll
+    for (int block = 0; block < kWidth; ++block) {
+      if (block >= strip_blocks(features)) break;
+      const int first = strip_feature_ + 16 * block;
+      tensor.data = start + first;
+      store_unrounded(RowPointers<float>::in_span(tensor, span, strip_key_), features - first, strip[block],
+                      scale);
+    }
   }
 
   // Each thread of a slab keeps a number for each of its scores, from one sequence to the next.

@@ -145,7 +145,7 @@ std::optional<ShortPlan> plan_short_backward(const Params& p, const Gradients& g
   const double round_cost =
       std::max(kLaunch, kPerByte * slots * 16 * plan.slabs * 4 * (p.head_size + p.value_size));
   const Work work{double(p.batch) * p.kv_heads, double(slots), rounds, 1, round_cost, round_cost / 2,
-                  2 * kPerByte * key_bytes(p)};
+                  4 * kPerByte * key_bytes(p)};
   plan.parts = keeps ? rounds : p.cu_seqlens_q ? 1 : work.best_parts(rounds);
   plan.sequence_step = g.dbias && g.dbias.batch_stride ? p.batch : sequence_step(p, plan, slots, keeps);
   return plan;

@@ -261,8 +261,10 @@ class WideBackwardScorer {
     weights_.acquire();
     if (sm90::lane_index() < 16) {
       const int token = item.first + row;
+      const int64_t bytes = a_.gradient.offset(span.b, span.start + token, head) *
+                            int(a_.schedule.parts > 1 ? sizeof(float) : sizeof(T));
       shared_.weights.target[row] =
-          token < span.length ? a_.gradient.row<T>(span.b, span.start + token, head) : nullptr;
+          token < span.length ? static_cast<char*>(a_.gradient.data) + bytes : nullptr;
       shared_.weights.scale[row] = Block::kNeedsDp ? shared_.scaling.scale : a_.p.dropout.keep_scale.narrow;
     }
     weights_.publish(Handover::finished);
@@ -276,7 +278,7 @@ class WideBackwardScorer {
 };
 
 template <class Block>
-TWINATTN_DEVICE void sum_gradient(const Params& p, Block& shared, int warp) {
+TWINATTN_DEVICE void sum_gradient(const Params& p, Block& shared, int warp, bool in_parts) {
   WideSummer<Block> summer(shared, warp);
   for (int kind; (kind = summer.await()) != Handover::end; summer.release()) {
     typename WideSummer<Block>::Sums out = {};
@@ -285,7 +287,9 @@ TWINATTN_DEVICE void sum_gradient(const Params& p, Block& shared, int warp) {
       summer.release();
     }
     summer.scale(out);
-    summer.template store<typename Block::Element>(out, Block::kNeedsDp ? p.head_size : p.value_size);
+    const int features = Block::kNeedsDp ? p.head_size : p.value_size;
+    in_parts ? summer.template store<float>(out, features)
+             : summer.template store<typename Block::Element>(out, features);
   }
 }
 
@@ -313,7 +317,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     WideBackwardScorer<Block>(a, shared, warp - 4).run();
   } else {
     sm90::grow_registers<kSummerRegisters>();
-    sum_gradient(a.p, shared, warp - 8);
+    sum_gradient(a.p, shared, warp - 8, a.schedule.parts > 1);
   }
 }
 
