@@ -49,9 +49,11 @@ struct WarpSoftmax {
 
   TWINATTN_DEVICE explicit WarpSoftmax(const Params& p) : scale(p.score_scale<float>()) {}
 
-  // The plain kernel leaves an ordinary positive scale to the exponential, which saves a product a score.
+  // A plain 16-bit kernel leaves an ordinary positive scale to the exponential, which saves a product a
+  // score.
   TWINATTN_DEVICE bool defers_scale() const {
-    return Tiling::kServed == Features::plain && scale > 1e-20f && scale < 1e20f;
+    return Tiling::kServed == Features::plain && sizeof(typename Tiling::T) == 2 && scale > 1e-20f &&
+           scale < 1e20f;
   }
   TWINATTN_DEVICE float unit() const { return defers_scale() ? scale : 1; }
 

@@ -13,8 +13,10 @@ namespace {
 template <class Run>
 void with_large_tiling(const Params& p, Run run) {
   with_type_and_width(p, GeneralWidths{}, [&]([[maybe_unused]] auto type, [[maybe_unused]] auto width) {
-    if constexpr (!TWINATTN_AMD && sizeof(type) == 4 && decltype(width)::value == 128)
-      run(Float32ForwardTiling<decltype(type)>{});
+    if constexpr (!TWINATTN_AMD && sizeof(type) == 4 && decltype(width)::value == 128) {
+      p.is_general() ? run(Float32ForwardTiling<decltype(type), Features::general>{})
+                     : run(Float32ForwardTiling<decltype(type), Features::plain>{});
+    }
   });
   if (p.is_general()) return;
   with_type_and_width(p, PlainWidths{}, [&]([[maybe_unused]] auto type, [[maybe_unused]] auto width) {

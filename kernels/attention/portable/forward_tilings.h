@@ -18,8 +18,8 @@ constexpr auto small_forward_tiling() {
 }
 
 // NVIDIA only. With 32 rows a warp, each float32 operand that is split into TF32 terms serves two products.
-template <class T>
-using Float32ForwardTiling = ForwardTiling<T, 128, Features::general, 4, 32, 32, false, 2>;
+template <class T, Features Served>
+using Float32ForwardTiling = ForwardTiling<T, 128, Served, 4, 32, 32, false, 2>;
 
 // 16-bit types only. With 32 rows a warp, each operand read from shared memory serves two products.
 template <class T, int D>
