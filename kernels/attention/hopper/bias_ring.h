@@ -32,7 +32,7 @@ struct BiasRing {
     auto at = [&](int streamed) {
       return kQueryRows ? map.at(item.b, h, item.first, streamed) : map.at(item.b, h, streamed, item.first);
     };
-    map.load(tiles[stage], 0, at(step.first), done, sm90::evict_normally());
+    map.load(tiles[stage], 0, at(step.first), done);
     if (!step.last) map.prefetch<Tile>(at(step.first + kStreamedRows));
   }
 

@@ -26,13 +26,13 @@ struct MatrixMap {
     return {column, row, head * head_step, b * batch_step};
   }
   // Fills the map's number of rows, from `first_row` of the tile on. `done` expects their bytes.
-  template <class Tile>
+  template <class Tile, class... Policy>
   TWINATTN_DEVICE void load(Tile& tile, int first_row, sm90::Coordinates from, sm90::Barrier& done,
-                            uint64_t policy) const {
+                            Policy... policy) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       sm90::tensor_load(tile.panel(panel) + first_row * Tile::kRowBytes, map,
-                        from.moved(panel * Tile::kRowBytes / 2), done, policy);
+                        from.moved(panel * Tile::kRowBytes / 2), done, policy...);
     }
   }
   template <class Tile>

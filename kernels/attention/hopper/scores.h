@@ -10,6 +10,9 @@ namespace twinattn::attention::hopper {
 TWINATTN_DEVICE constexpr int row_of(int e) { return e / 2 % 2; }
 TWINATTN_DEVICE constexpr int column_of(int e) { return e / 4 * 8 + e % 2; }
 
+// The half of add_bias() that comes before the addition. In two halves, it needs no second set of registers.
+TWINATTN_DEVICE float unless_hidden(float score, float bias) { return bias == -kInfinity ? 0 : score; }
+
 // `distance` is from each row to the thread's first column.
 template <int kCount>
 TWINATTN_DEVICE void add_alibi_tile(float (&scores)[kCount], const float (&slope)[2],
@@ -60,26 +63,45 @@ struct Bits {
   }
 };
 
-// Applies the draft mask to a thread's rows, which are the sequence's queries `i`.
+// Applies the draft mask to a thread's rows, which are the sequence's queries `i` and rise through the warp.
+// A group's heads share a row of the mask, so the whole warp reads each once, 64 columns at a time.
 template <int kCount>
 TWINATTN_DEVICE void hide_drafts(float (&scores)[kCount], const Params& p, const Sequence& s, int b,
                                  const int (&i)[2], int first_key) {
+  constexpr int kAtOnce = 4, kWords = kCount > 16 ? 2 : 1;
   const Pairs& mask = p.draft_mask;
-  auto row = [&](int r) {
-    return static_cast<const uint8_t*>(mask.data) + mask.offset(b, 0, lesser(i[r], s.q_length - 1), 0);
-  };
-  const uint8_t* const rows[2] = {row(0), row(1)};
-  const int first = first_key - s.offset, last = s.k_length - 1 - s.offset;  // among the new tokens
-  Bits<kCount> kept;
+  const auto* const data = static_cast<const uint8_t*>(mask.data) + mask.offset(b, 0, 0, 0);
+  const int lane = sm90::lane_index(), last = s.q_length - 1;
+  const int top = sm90::uniform(i[0]), bottom = lesser(__shfl_sync(sm90::kAllLanes, i[1], 31), last);
 #pragma unroll
-  for (int word = 0; word < ceil_div(kCount, 32); ++word) {
-    kept.words[word] = ~0u;
-    if (__all_sync(sm90::kAllLanes, first + 64 * (word + 1) <= 0)) continue;
-    kept.words[word] = kept.gather(word, first, last, [&](int r, int j) {
-      return j < 0 || rows[r][uint32_t(j) * mask.key_stride] != 0;
-    });
+  for (int column = 0; column < 2 * kCount; column += 32 * kWords) {
+    const int first = sm90::uniform(first_key - s.offset + column);  // among the new tokens
+    if (first + 32 * kWords <= 0) continue;
+    uint32_t kept[2][kWords] = {};
+#pragma unroll 1
+    for (int query = top; __any_sync(sm90::kAllLanes, query <= bottom); query += kAtOnce) {
+      uint8_t keeps[kAtOnce][kWords];
+#pragma unroll
+      for (int n = 0; n < kAtOnce * kWords; ++n) {
+        keeps[n / kWords][n % kWords] =
+            data[mask.offset(0, 0, uint32_t(lesser(query + n / kWords, last)),
+                             uint32_t(clamp(first + n % kWords * 32 + lane, 0, last)))];
+      }
+#pragma unroll
+      for (int n = 0; n < kAtOnce * kWords; ++n) {
+        const int word = n % kWords;
+        const uint32_t bits =
+            __ballot_sync(sm90::kAllLanes, (first + 32 * word + lane < 0) | keeps[n / kWords][word]);
+#pragma unroll
+        for (int r = 0; r < 2; ++r) kept[r][word] = i[r] == query + n / kWords ? bits : kept[r][word];
+      }
+    }
+#pragma unroll
+    for (int e = column / 2; e < lesser(column / 2 + 16 * kWords, kCount); ++e) {
+      const uint32_t own = kept[row_of(e)][column_of(e) / 32 % kWords] >> lane % 4 * 2;
+      scores[e] = own >> column_of(e) % 32 & 1 ? scores[e] : -kInfinity;
+    }
   }
-  kept.fill_where_clear(scores, -kInfinity);
 }
 
 // A warp's 16 rows of a score tile. Its rows lie along the held axis, so they are keys in a key-major pass.
@@ -219,21 +241,34 @@ class ScoreTile {
     const int64_t stride = kQueryRows ? p_.bias.key_stride : p_.bias.query_stride;
 #pragma unroll
     for (int e = 0; e < kCount; ++e) {
-      scores[e] =
-          add_bias(scores[e], float(__ldg(rows[row_of(e)] + lesser(column(e), last_column()) * stride)));
+      const float bias = float(__ldg(rows[row_of(e)] + lesser(column(e), last_column()) * stride));
+      scores[e] = unless_hidden(scores[e], bias) + bias;
     }
+  }
+
+  // Most tiles hold no -inf. As integers, it and the negative NaNs are the largest numbers.
+  static TWINATTN_DEVICE void add_bias_pairs(Values& scores, BiasPairs& pairs) {
+    constexpr uint32_t kMinusInfinity = std::is_same_v<T, gpu::Half> ? 0xfc00 : 0xff80;
+    auto bias = [&](int e) {
+      return e % 2 ? sm90::unpack<T>(pairs[e / 2]).y : sm90::unpack<T>(pairs[e / 2]).x;
+    };
+    uint32_t largest = 0;
+#pragma unroll
+    for (int n = 0; n < kCount / 2; n += 2) largest = __vimax3_u16x2(largest, pairs[n], pairs[n + 1]);
+    if (__any_sync(sm90::kAllLanes, greater(largest >> 16, largest & 0xffff) >= kMinusInfinity)) {
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) scores[e] = unless_hidden(scores[e], bias(e));
+    }
+    sm90::pin(pairs);
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) scores[e] += bias(e);
   }
 
   template <class Fetch>
   TWINATTN_DEVICE void add_bias_tile(Values& scores, int h, Fetch fetch) const {
     BiasPairs pairs;
     if (fetch(pairs) || read_bias_pairs(pairs, h)) {
-#pragma unroll
-      for (int e = 0; e < kCount; e += 2) {
-        const float2 bias = sm90::unpack<T>(pairs[e / 2]);
-        scores[e] = add_bias(scores[e], bias.x);
-        scores[e + 1] = add_bias(scores[e + 1], bias.y);
-      }
+      add_bias_pairs(scores, pairs);
     } else if (lesser(last_row(), last_column()) >= 0) {
       p_.bias.dtype == DType::float32 ? add_strided_bias<float>(scores, h) : add_strided_bias<T>(scores, h);
     }

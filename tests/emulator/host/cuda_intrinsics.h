@@ -1,6 +1,7 @@
 #pragma once
 
 // What nvcc gives every kernel, as far as the Hopper kernels use it.
+#include <algorithm>
 #include <climits>
 
 #include "kernels/gpu/vendor.h"
@@ -40,6 +41,9 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline unsigned __umulhi(unsigned x, unsigned y) { return uint64_t(x) * y >> 32; }
+inline unsigned __vimax3_u16x2(unsigned x, unsigned y, unsigned z) {
+  return std::max({x >> 16, y >> 16, z >> 16}) << 16 | std::max({x & 0xffff, y & 0xffff, z & 0xffff});
+}
 inline int __vimax3_s32(int x, int y, int z) { return x > y ? (x > z ? x : z) : (y > z ? y : z); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
