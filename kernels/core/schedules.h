@@ -14,7 +14,7 @@ enum class ScheduleKind {
   split_kv,        // several blocks share a row's keys
   paged,           // the main loop reads pages
   gathered,        // the main loop reads keys row by row
-  decode,          // the kernel for few rows
+  decode,          // a kernel for few rows
   short_keys,      // the kernels that hold all of a sequence's keys, in either pass
   one_pass,        // backward, adding up dq as it goes
   many_passes,     // backward, with a pass of its own for dq
@@ -24,12 +24,14 @@ enum class ScheduleKind {
   swept_blocks,    // neighbouring queries share the loads of the key blocks that they name, in either pass
   stored_ds,       // the pass for dq reads dS from memory, and does not compute it again
   kept_dq,         // the single pass clears and rounds its float32 dq as it goes
+  warp_decode,     // the kernel for few rows whose warps each read their own keys
+  exact_rows,      // grouped rows fill their tiles, whatever the group
 };
 
-inline constexpr const char* kScheduleNames[] = {"tiles",        "grouped_rows",   "split_kv",   "paged",
-                                                 "gathered",     "decode",         "short_keys", "one_pass",
-                                                 "many_passes",  "gradient_parts", "bias_parts", "fp8",
-                                                 "swept_blocks", "stored_ds",      "kept_dq"};
+inline constexpr const char* kScheduleNames[] = {
+    "tiles",        "grouped_rows", "split_kv",    "paged",          "gathered",   "decode",
+    "short_keys",   "one_pass",     "many_passes", "gradient_parts", "bias_parts", "fp8",
+    "swept_blocks", "stored_ds",    "kept_dq",     "warp_decode",    "exact_rows"};
 
 // Does nothing in the sizing pass.
 void record_schedule(ScheduleKind kind, const Context& context);

@@ -181,6 +181,43 @@ def test_grouped_rows_with_split_keys(target, features, head_size):
         target.check(case)
 
 
+@on(ON_HOPPER)
+@pytest.mark.parametrize(
+    ("queries", "group", "head_size", "features"),
+    [
+        (9, 13, 136, "plain"),
+        (11, 11, 128, "causal+sinks+scale"),
+        (9, 13, 256, "window_left+softcap"),
+        (3, 37, 200, "causal+q_lengths+kv_lengths"),
+        (5, 71, 160, "causal"),
+    ],
+)
+def test_groups_that_fill_their_tiles_exactly(target, queries, group, head_size, features):
+    sizes = {"queries": queries, "keys": 300, "heads": 2 * group, "kv_heads": 2, "head_size": head_size}
+    case = target.case(features, batch=many(target, 66), **sizes)
+    with scheduled(target, "exact_rows"):
+        target.check(case)
+
+
+@on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])
+@pytest.mark.parametrize(
+    ("shape", "value_size", "features", "splits"),
+    [
+        (Shape(3, 1, 49, 14, 2, 8), 8, "plain", "-split_kv"),
+        (Shape(1, 9, 1301, 3, 1, 24), 32, "causal+sinks", ""),
+        (Shape(2, 3, 517, 10, 2, 56), 40, "window+softcap", ""),
+        (Shape(1, 1, 4001, 1, 1, 104), 128, "sinks+scale", "split_kv"),
+        (Shape(1, 16, 300, 1, 1, 72), 72, "negative_offset", ""),
+        (Shape(9, 2, 83, 3, 3, 232), 16, "top_left", "-split_kv"),
+        (Shape(1, 1, 2500, 12, 1, 32), 256, "causal", "split_kv"),
+    ],
+)
+def test_few_rows_whose_warps_read_their_own_keys(target, shape, value_size, features, splits):
+    case = replace(target, usual_shape=shape).case(features, value_size=value_size)
+    with scheduled(target, f"warp_decode {splits}"):
+        target.check(case)
+
+
 @on(ON_GPUS)
 @pytest.mark.parametrize("queries", [9, 70])
 def test_strides_do_not_change_the_bits(target, queries):
@@ -203,6 +240,13 @@ def test_strides_do_not_change_the_bits(target, queries):
 def test_many_tiles_on_keys_that_stay_in_shared_memory(target, features, head_size):
     sizes = {"queries": 200, "keys": 200, "head_size": head_size}
     target.check(target.case(features, batch=max(many(target, 37), 3), heads=4, kv_heads=2, **sizes))
+
+
+@on(ON_HOPPER)
+def test_one_slab_of_wide_queries_to_each_block(target):
+    sizes = {"queries": 11, "keys": 230, "heads": 8, "kv_heads": 2, "head_size": 184}
+    with scheduled(target, "tiles"):
+        target.check(target.case("causal", batch=many(target, 150), **sizes))
 
 
 @on(ON_GPUS)

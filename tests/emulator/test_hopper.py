@@ -50,6 +50,10 @@ def test_few_queries_or_few_keys(target, queries, keys, head_size):
     target.check(target.case(queries=queries, keys=keys, head_size=head_size, **ONE_GROUP))
 
 
+def test_exact_rows(target):
+    schedules.test_groups_that_fill_their_tiles_exactly(target, 9, 13, 136, "causal")
+
+
 def test_kept_dq(target):
     schedules.test_dq_cleared_and_rounded_by_the_main_loop(target, "plain", 24)
 

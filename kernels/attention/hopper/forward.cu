@@ -17,11 +17,17 @@ void run(const Params& p, const ForwardPlan& plan, Context& context) {
     record_schedule(ScheduleKind::decode, context);
     run_decode(p, *plan.decode, context);
   }
+  if (plan.warp_decode) {
+    record_schedule(ScheduleKind::decode, context);
+    record_schedule(ScheduleKind::warp_decode, context);
+    run_warp_decode(p, *plan.warp_decode, context);
+  }
   if (!plan.tiles) return;
   record_schedule(ScheduleKind::tiles, context);
   if (p.page_table) record_schedule(ScheduleKind::paged, context);
   if (plan.tiles->gathers) record_schedule(ScheduleKind::gathered, context);
   if (plan.tiles->tiles.rows.heads() > 1) record_schedule(ScheduleKind::grouped_rows, context);
+  if (plan.tiles->tiles.rows.is_exact()) record_schedule(ScheduleKind::exact_rows, context);
   Params staged = p;
   gpu_steps::Staging staging(context);
   // A call on a cache comes with the caller's own q, and a slab's heads cannot be broadcast.

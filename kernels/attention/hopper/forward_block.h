@@ -17,7 +17,10 @@ struct ForwardArguments {
   SplitKv split;
   MatrixMap bias;
   GatheredKeys gathered;
-  bool read_once;  // so that the irregular kernel's keys need not stay in L2, which reads 10% faster
+  bool read_once;  // so that the keys need not stay in L2, which reads 10% faster
+  // These two are the plain kernels'.
+  bool gathers_queries;  // row by row, and not by TMA
+  bool plans_early;      // nothing on the device decides the first item, so it is found before the wait
 
   TWINATTN_HOST_DEVICE const RowLayout& rows() const { return schedule.tiles.rows; }
 };
@@ -26,7 +29,7 @@ template <class T, class TilingType, bool kIsGeneral>
 struct ForwardBlock {
   using Element = T;
   using Tiling = TilingType;
-  static constexpr bool kGeneral = kIsGeneral;
+  static constexpr bool kGeneral = kIsGeneral, kIsPlain = !kGeneral && !Tiling::kIsIrregular;
   static constexpr int kWarpgroups = Tiling::kWarpgroups, kStages = Tiling::kStages;
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = Tiling::kKeys;
   static constexpr int kThreads = (kWarpgroups + 1) * sm90::kWarpgroupThreads;

@@ -37,6 +37,9 @@ class ForwardConsumer {
     for (;; ++count_) {
       shared_.q_pipe[warpgroup_].wait(q_at());
       if (sm90::uniform(item().first) < 0) break;
+      if constexpr (!kFloat8 && !kGeneral && !kIsIrregular && !Tiling::kQueriesInRegisters) {
+        if (a_.gathers_queries) sm90::fence_async_proxy();
+      }
       whole_ =
           keys_of_all(a_.p, item().sequence, token(item(), first_row()), token(item(), first_row() + 15) + 1);
       if constexpr (kFloat8) {

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
   const int warp = sm90::uniform(threadIdx.x / 32);
   gpu::let_next_kernel_start();
   if (threadIdx.x == 0) {
-    sm90::prefetch_tensor_map(a.q.map);
+    if (!Block::kIsPlain || !a.gathers_queries) sm90::prefetch_tensor_map(a.q.map);
     if (!Block::Tiling::kIsIrregular || !a.gathered.always)
       sm90::prefetch_tensor_map(a.keys.k.map), sm90::prefetch_tensor_map(a.keys.v.map);
     shared.items.init();
@@ -26,13 +26,13 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     shared.v_pipe.init(1, 4 * Block::kWarpgroups);
   }
   // No copy writes the rows past a slab, and stale ones would sway when their warp rescales.
-  if (a.rows().slab_rows() < 64) {
+  if (a.rows().slab_rows() < 64 || (Block::kIsPlain && a.gathers_queries)) {
     for (int at = threadIdx.x; at < int(sizeof(shared.q) / sizeof(uint4)); at += Block::kThreads)
       reinterpret_cast<uint4*>(shared.q)[at] = {};
   }
   sm90::fence_async_proxy();
   __syncthreads();
-  gpu::wait_for_previous_kernel();
+  if (!Block::kIsPlain || !a.plans_early) gpu::wait_for_previous_kernel();
 
   if (warp < 4) {
     sm90::shrink_registers<Block::kProducerRegisters>();
@@ -67,15 +67,20 @@ void launch_forward(const Params& p, const TilesPlan& plan, Context& context) {
   a.bias = Block::Bias::map_of(p);
   const int grain = plan.aligns_keys ? kSectorFeatures : 1;
   a.keys = plan.gathers ? KeySource{} : KeySource::of<typename Block::KTile, typename Block::VTile>(p, grain);
-  a.read_once = rows.heads() == p.group && rows.tiles<int64_t>(Typical(p).queries) == 1;
+  const bool has_one_tile = rows.heads() == p.group && rows.tiles<int64_t>(Typical(p).queries) == 1;
+  // Neighbouring heads each read a line that they share.
+  a.read_once = has_one_tile && !splits_lines(p.head_size) && !splits_lines(p.value_size);
   a.gathered = GatheredKeys::of(p, plan.gathers);
-  if (rows.slab_heads > 1) {
-    a.q = make_slab_map(p, rows, Block::QTile::kPanelWidth);
-  } else {
-    a.q = make_token_map<typename Block::QTile>(p, Axis::queries, p.q, p.head_size);
-    if (Block::kStagesOutput)
-      a.out = make_token_map<typename Block::OutTile>(p, Axis::queries, p.out, p.value_size);
+  // Behind wide keys that all come from memory, a lone slab would wait long for its turn at TMA.
+  const bool is_lone = has_one_tile && rows.slabs<int64_t>(Typical(p).queries) == 1 && p.head_size > 128;
+  a.gathers_queries = Block::kIsPlain && (rows.is_exact() || is_lone);
+  a.plans_early = !is_ragged(p) && !p.scale_array;
+  if (!a.gathers_queries) {
+    a.q = rows.slab_heads > 1 ? make_slab_map(p, rows, Block::QTile::kPanelWidth)
+                              : make_token_map<typename Block::QTile>(p, Axis::queries, p.q, p.head_size);
   }
+  if (Block::kStagesOutput && rows.slab_heads == 1)
+    a.out = make_token_map<typename Block::OutTile>(p, Axis::queries, p.out, p.value_size);
   sm90::launch<forward_kernel<Block>>(context, a.schedule.blocks, Block::kThreads, sizeof(Block), a);
   merge_splits(p, a.split, context, plan.tiles.filter);
 }

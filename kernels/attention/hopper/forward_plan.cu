@@ -27,10 +27,15 @@ RowLayout plan_rows(const Params& p, int queries, int warpgroups, double worthwh
   return best;
 }
 
+// A box of a group that divides 64 is already full.
+bool has_exact_layout(const Params& p) {
+  return 64 % p.group != 0 && p.group < 128 && int64_t(p.q_tokens) * p.group <= 1 << 30;
+}
+
 // The mean item's share of the longest one's `steps`.
 template <ForwardKind kKind>
 double evenness_of(const Typical& typical, const RowLayout& rows, int queries, int tile_keys, int steps) {
-  if (typical.evenness == 1) return 1;
+  if (typical.evenness == 1 || steps == 1) return 1;
   // Along a diagonal, a tile that spans more tokens computes more scores that it then hides.
   const int tokens = rows.slab_tokens * ceil_div(rows.tile_slabs, int(rows.slabs_across));
   const double spanned = tokens + tile_keys - std::gcd(std::gcd(tokens, tile_keys), typical.keys);
@@ -66,7 +71,7 @@ TilesPlan plan_tiles_of(const Params& p, int sequences, int queries, int multipr
                       steps,
                       evenness_of<kKind>(typical, rows, queries, tiling.kKeys, steps),
                       Costs::step() * (loads_slowly && !aligns ? Costs::kSplitSectorsFactor : 1),
-                      Costs::item(p, rows, all_rows / std::max(items, 1.0)),
+                      Costs::item(p, rows, all_rows / std::max(items, 1.0), steps),
                       2 * kPerByte * 4 * all_rows * p.value_size};
       const int splits = work.best_parts(most_splits);
       const double time = Costs::kStart + beside_memory(p, work.time(splits)) +
@@ -84,6 +89,8 @@ TilesPlan plan_tiles_of(const Params& p, int sequences, int queries, int multipr
     const RowLayout densest = plan_rows(p, queries, tiling.kWarpgroups, 1);
     if (densest.slab_heads != usual.slab_heads || densest.heads() != usual.heads())
       consider(tiling, index, densest);
+    if (kKind == ForwardKind::plain && has_exact_layout(p))
+      consider(tiling, index, RowLayout::exact(p.group, tiling.kWarpgroups));
     return ++choices == kChoices;
   });
   return best;
@@ -137,6 +144,10 @@ ForwardPlan plan_forward(const Params& p, int multiprocessors) {
   const Typical typical(p);
   ForwardPlan plan;
   const bool only_tiles = is_invariant(p) || p.block_mask;
+  if (!only_tiles && suits_warp_decode(p)) {
+    plan.warp_decode = plan_warp_decode(p, multiprocessors);
+    return plan;
+  }
   // On more of the GPU, the main loop gains about what it costs the host.
   const bool is_small = is_small_and_short(p, multiprocessors / 8);
   if (!only_tiles && !is_small && may_go_either_way(p)) {

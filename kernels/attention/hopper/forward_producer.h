@@ -5,12 +5,16 @@
 // The three producer warps of the forward main loop: the scheduler, and one each for the keys and the values.
 namespace twinattn::attention::hopper {
 
+// A block's first loads go out in the order of their use: the values wait here for the queries and the keys.
+// The ping-pong has the barriers before it.
+inline constexpr int kOpeningBarrier = 4, kOpeningThreads = 3 * 32;
+
 template <class Block>
 class ForwardScheduler {
   using RowItem = typename Block::RowItem;
   using QTile = typename Block::QTile;
   static constexpr int kKeys = Block::kKeys, kWarpgroups = Block::kWarpgroups;
-  static constexpr bool kIsPlain = !Block::kGeneral && !Block::Tiling::kIsIrregular;
+  static constexpr bool kIsPlain = Block::kIsPlain;
 
  public:
   TWINATTN_DEVICE ForwardScheduler(const ForwardArguments& a, Block& shared) : a_(a), shared_(shared) {}
@@ -26,14 +30,22 @@ class ForwardScheduler {
           if (exists && count > 0 && !Block::Tiling::kQueriesInRegisters) prefetch_queries(item);
           for (int w = 0; w < kWarpgroups; ++w) {
             sm90::Barrier& loaded = shared_.q_pipe[w].acquire({0, count % 2});
-            if (sm90::elect_one()) exists ? load_queries(item, w, loaded) : loaded.arrive();
+            if (exists && gathers()) {
+              gather_queries(item, w, loaded);
+            } else if (sm90::elect_one()) {
+              exists ? load_queries(item, w, loaded) : loaded.arrive();
+            }
             __syncwarp();
           }
+          if (kIsPlain && count == 0 && exists) sm90::named_barrier_arrive(kOpeningBarrier, kOpeningThreads);
         });
   }
 
  private:
   TWINATTN_DEVICE bool grouped() const { return !Block::kGeneral && a_.rows().slab_heads > 1; }
+
+  TWINATTN_DEVICE bool gathers() const { return kIsPlain && a_.gathers_queries; }
+  TWINATTN_DEVICE bool exact() const { return kIsPlain && a_.rows().is_exact(); }
 
   TWINATTN_DEVICE bool take_item(ItemQueue& queue, int splits, RowItem& item) const {
     const Params& p = a_.p;
@@ -50,11 +62,12 @@ class ForwardScheduler {
     const bool ends_full = kIsPlain && p.bounded_right();
     const int empty = ends_full ? (kWarpgroups - slabs % kWarpgroups) % kWarpgroups : 0;
     const int filled = kWarpgroups - (tile == 0 ? empty : 0);
-    Slab slab = rows.slab(lane >= filled ? slabs : greater(tile * kWarpgroups - empty, 0) + lane);
+    const uint32_t number = lane >= filled ? slabs : greater(tile * kWarpgroups - empty, 0) + lane;
+    Slab slab = exact() ? rows.exact_slab(number) : rows.slab(number);
     next.head *= rows.heads();
     slab.head += next.head;
     next.first = slab.token;
-    const int stop = __shfl_sync(sm90::kAllLanes, slab.token, filled - 1) + rows.slab_tokens;
+    const int stop = __shfl_sync(sm90::kAllLanes, rows.token(slab, rows.slab_rows() - 1), filled - 1) + 1;
     if (lane < kWarpgroups) item.slabs[lane] = slab;
     if (lane == 0) {
       Range seen = rows_seen<Axis::queries>(p, next, stop - next.first);
@@ -79,8 +92,35 @@ class ForwardScheduler {
     return true;
   }
 
+  // Null for a row that is empty, or past the sequence's end.
+  TWINATTN_DEVICE const uint16_t* query(const RowItem& item, int row) const {
+    const Slab slab = item.slabs[row / 64];
+    const int i = a_.rows().token(slab, row % 64), h = a_.rows().head(slab, row % 64);
+    return row % 64 < a_.rows().slab_rows() && i < item.sequence.q_length
+               ? a_.p.q.row<uint16_t>(item.b, item.sequence.q_start + i, h)
+               : nullptr;
+  }
+
+  TWINATTN_DEVICE void gather_queries(const RowItem& item, int w, sm90::Barrier& loaded) const {
+#pragma unroll 1
+    for (int row = 0; row < 64; row += 32) {
+      const uint16_t* own = query(item, 64 * w + row + sm90::lane_index());
+      // What warps with no real row compute is never written.
+      if (!__any_sync(sm90::kAllLanes, own != nullptr)) break;
+      gather_rows<32>(shared_.q[w], row, own, 0, {a_.p.head_size, true, 1});
+    }
+    loaded.expect_copies();
+    loaded.arrive_warp();
+  }
+
   TWINATTN_DEVICE void prefetch_queries(const RowItem& item) const {
-    if (sm90::elect_one()) {
+    if (gathers()) {
+#pragma unroll 1
+      for (int row = sm90::lane_index(); row < Block::kQueries; row += 32) {
+        const uint16_t* own = query(item, row);
+        for (int column = 0; own && column < a_.p.head_size; column += 64) sm90::prefetch_line(own + column);
+      }
+    } else if (sm90::elect_one()) {
       for (const Slab& slab : item.slabs) {
         grouped() ? a_.q.prefetch_slab<QTile>(item.queries(slab.head), slab.token)
                   : a_.q.prefetch<QTile>(item.queries(slab.head), slab.token);
@@ -107,6 +147,7 @@ TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, cons
   constexpr bool kIrregularSource = Block::Tiling::kIsIrregular;
   sm90::Cursor<Block::kStages> at;
   StageContents contents;
+  bool opens = Block::kIsPlain;
   for (uint32_t count = 0; shared.items.wait(count); ++count) {
     typename Block::RowItem& item = shared.items[count];
     StepWalk<Axis::queries, Block::kQueries, Block::kKeys, Block::kGeneral || kIrregularSource> walk(
@@ -136,6 +177,8 @@ TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, cons
       const KeySource::Place place = a.keys.locate<Block::kKeys>(a.p, map, item, item.kv_head, step.first);
       const bool bad_page = kIsKeys && __any_sync(sm90::kAllLanes, place.bad_page);
       const bool loads = kIrregularSource || !contents.has(at.stage, item.b, item.kv_head, step.first);
+      if (opens) gpu::wait_for_previous_kernel();
+      if (!kIsKeys && opens) sm90::named_barrier_wait(kOpeningBarrier, kOpeningThreads);
       sm90::Barrier& loaded = pipe.acquire(at);
       if (sm90::elect_one()) {
         if (kIsKeys) shared.steps[at.stage] = step;
@@ -143,12 +186,14 @@ TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, cons
         loaded.arrive_expecting((loads ? Tile::kBytes : 0) + (kIsKeys ? Block::Bias::bytes(a.bias) : 0));
       }
       __syncwarp();
-      if constexpr (kIrregularSource) {
-        a.keys.load(map, tiles[at.stage], place, loaded,
-                    a.read_once ? sm90::evict_first() : sm90::evict_normally());
+      // Even a hint that asks for the usual policy slows the loads.
+      if (loads && !Block::kGeneral && a.read_once) {
+        a.keys.load(map, tiles[at.stage], place, loaded, sm90::evict_first());
       } else if (loads) {
         a.keys.load(map, tiles[at.stage], place, loaded);
       }
+      if (kIsKeys && opens) sm90::named_barrier_arrive(kOpeningBarrier, kOpeningThreads);
+      opens = false;
       if (kIsKeys && Block::kGeneral && sm90::elect_one())
         shared.bias.load(a.bias, at.stage, item, item.head, step, loaded);
       __syncwarp();

@@ -52,6 +52,8 @@ TWINATTN_DEVICE void schedule_items(const Schedule& schedule, ItemRing<Entry>& i
     Entry& item = items[count];
     const bool exists = take(queue, item);
     items.publish(count);
+    // A kernel may find its first item before it waits, if nothing on the device decides it.
+    if (count == 0) gpu::wait_for_previous_kernel();
     const bool is_long = exists && __any_sync(sm90::kAllLanes, item.is_long);
     if (exists && !is_long) queue.claim(schedule);
     hold(item, count, exists);

@@ -10,6 +10,7 @@ template <class T, ForwardKind kKind>
 void run_forward(const Params& p, const TilesPlan& plan, Context& context);
 
 void run_decode(const Params& p, const DecodePlan& plan, Context& context);
+void run_warp_decode(const Params& p, const WarpDecodePlan& plan, Context& context);
 
 void run_short_forward(const Params& p, const ShortPlan& plan, Context& context);
 

@@ -42,6 +42,18 @@ struct DecodePlan {
   SequenceFilter filter;
 };
 
+// The kernel for few rows whose warps work alone. A block takes one slab of 16 rows and one split of the
+// keys.
+struct WarpDecodePlan {
+  int tiling;  // in WarpDecodeTilings
+  int warps, slabs, splits;
+  int warp_bytes, shared_bytes;
+  double time;  // an estimate
+
+  // A row's sums, its maximum and its total. The rest keeps neighbouring rows in other banks.
+  static TWINATTN_HOST_DEVICE int floats_of_row(int value_size) { return round_up(value_size, 16) + 8; }
+};
+
 // The kernels for few keys. A block takes one KV head, one part of the rows, and every `sequence_step`th
 // sequence. It goes through its rows in rounds of `slabs` slabs.
 struct ShortPlan {
@@ -85,6 +97,7 @@ struct ForwardPlan {
   std::optional<ShortPlan> short_keys;
   std::optional<DecodePlan> decode;
   std::optional<TilesPlan> tiles;
+  std::optional<WarpDecodePlan> warp_decode;
 };
 
 struct BackwardPlan {
@@ -103,6 +116,8 @@ bool has_short_keys(const Params& p, int most_keys = kShortKeys);
 bool may_go_either_way(const Params& p);
 bool suits_short_forward(const Params& p);
 ShortPlan plan_short_forward(const Params& p, int multiprocessors);
+bool suits_warp_decode(const Params& p);
+WarpDecodePlan plan_warp_decode(const Params& p, int multiprocessors);
 std::optional<ShortPlan> plan_short_backward(const Params& p, const Gradients& g, int multiprocessors);
 
 // Whether the backward pass should treat the heads of each group as more tokens of one head.

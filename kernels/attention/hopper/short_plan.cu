@@ -1,4 +1,6 @@
-// The plans of the kernels for few keys.
+// The plans of the kernels whose warps multiply with mma.sync: for few keys, and for few rows.
+#include <utility>
+
 #include "kernels/attention/hopper/forward_costs.h"
 #include "kernels/attention/hopper/short_tiles.h"
 
@@ -24,7 +26,8 @@ int short_slabs(const Params& p) { return ceil_div(Typical(p).queries * p.group,
 
 int padded_bytes(int rows, int features) { return rows * PaddedRows<gpu::Half>::bytes_of_row(features); }
 
-int resident_blocks(const ShortPlan& plan, int registers) {
+template <class Plan>
+int resident_blocks(const Plan& plan, int registers) {
   constexpr int kRegisters = 64 * 1024, kReservedBytes = 1024, kMostBlocks = 32;
   return std::min({kRegisters / (32 * plan.warps * round_up(registers, 8)),
                    (sm90::kSharedBytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes),
@@ -122,6 +125,48 @@ ShortPlan plan_short_forward(const Params& p, int multiprocessors) {
     const ShortPlan other = short_forward_block(p, most_slabs, multiprocessors);
     if (other.time < best.time) best = other;
   }
+  return best;
+}
+
+// Long keys that nearly fill the decoding kernel's tiles of 128 features come faster through its pipeline. A
+// second slab reads the keys again, which only the narrowest heads can afford.
+bool suits_warp_decode(const Params& p) {
+  constexpr int kFewKeys = 48, kLongKeys = 4096;
+  const int64_t rows = int64_t(p.q_tokens) * p.group;
+  if (is_ragged(p) || needs_general_forward(p) || p.batch == 0 || rows == 0 || rows > 32) return false;
+  const int keys = Typical(p).keys_seen, features = std::max(p.head_size, p.value_size);
+  if (rows > 16) return features <= 32 && keys > 2 * kShortKeys && keys <= kLongKeys;
+  return p.kv_tokens > kFewKeys && (keys <= kLongKeys || features <= 96 || features > 128);
+}
+
+WarpDecodePlan plan_warp_decode(const Params& p, int multiprocessors) {
+  constexpr int kMostSplits = 32;
+  WarpDecodePlan best{WarpDecodeTilings::first_covering(p)};
+  best.slabs = short_slabs(p);
+  best.time = INFINITY;
+  WarpDecodeTilings::with(best.tiling, [&](auto tiling) {
+    best.warp_bytes =
+        std::max<int>(padded_bytes(tiling.kKeys, p.head_size) + padded_bytes(tiling.kKeys, p.value_size),
+                      16 * sizeof(float) * WarpDecodePlan::floats_of_row(p.value_size));
+    const int tiles = std::max(ceil_div(Typical(p).keys_seen, tiling.kKeys), 1);
+    const double items = double(p.batch) * p.kv_heads * best.slabs;
+    for (const int warps : {1, 2, 4, 8, 12, 16}) {
+      WarpDecodePlan plan = best;
+      plan.warps = warps;
+      plan.shared_bytes = padded_bytes(16, p.head_size) + warps * plan.warp_bytes;
+      const int resident = resident_blocks(plan, tiling.kRegisters);
+      if (resident == 0 || warps >= 2 * tiles) break;
+      // More warps in a block share the keys at less cost than more blocks.
+      const int most_splits = warps < 4 ? 1 : std::min(ceil_div(tiles, warps), kMostSplits);
+      plan.splits = 0;
+      for (const int rounds : {0, 1, resident, 2 * resident}) {
+        const int splits = int(clamp<double>(rounds * multiprocessors / items, 1, most_splits));
+        if (std::exchange(plan.splits, splits) == splits) continue;
+        plan.time = warp_decode_time(p, plan, tiling.kKeys, tiles, resident, multiprocessors);
+        if (plan.time < best.time) best = plan;
+      }
+    }
+  });
   return best;
 }
 

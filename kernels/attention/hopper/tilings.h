@@ -55,6 +55,11 @@ struct BackwardTiling : HeadSizes<kD, kDv, kOptions> {
   static constexpr bool kHoldsInRegisters = kOptions & kHeldInRegisters, kIsIrregular = kOptions & kIrregular;
 };
 
+template <int kD, int kKeyCount, int kRegisterCount>
+struct WarpDecodeTiling : HeadSizes<kD, kD> {
+  static constexpr int kKeys = kKeyCount, kRegisters = kRegisterCount;
+};
+
 // Entries with head sizes, from the narrowest up.
 template <class... Entries>
 struct Table {
@@ -186,6 +191,13 @@ using BackwardBuckets = std::conditional_t<kGeneral,
 
 // For the decoding kernel and the bias's gradient, which wait for memory more than for the tensor cores.
 using CoarseSizes = Table<HeadSizes<64, 64>, HeadSizes<128, 128>, HeadSizes<256, 256>>;
+
+// A warp's tiles of keys and values take up to 17 KB, so that a multiprocessor holds eight warps or more.
+using WarpDecodeTilings = Table<
+    WarpDecodeTiling< 32, 64, 128>,
+    WarpDecodeTiling< 64, 32,  96>,
+    WarpDecodeTiling<128, 32, 168>,
+    WarpDecodeTiling<256, 16, 200>>;
 // clang-format on
 
 // The decoding kernel's stages. With 16 rows, more bytes in flight let the heads drift apart, and pages of 16
