@@ -95,6 +95,20 @@ def test_equal_lengths_in_many_pieces(target, batch, length):
     check(target, "sinks", [length] * batch, heads=5)
 
 
+@on(latent(gpu_only(TORCH_KERNELS)))
+@pytest.mark.parametrize(
+    "lengths", [[0] + [70, 64, 65] * 86, [330] + [9, 70] * 70], ids=["whole_sequences", "equal_shares"]
+)
+def test_more_sequences_than_blocks(target, lengths):
+    check(target, lengths=lengths, heads=2)
+
+
+@on(latent(gpu_only(TORCH_KERNELS)))
+@pytest.mark.parametrize(("heads", "queries"), [(128, 2), (64, 3)])
+def test_several_tiles_of_rows_in_a_window(target, heads, queries):
+    check(target, "window_left", [400, 390], heads=heads, queries=queries)
+
+
 @on(latent(TORCH_KERNELS))
 @pytest.mark.parametrize("kind", ["sliced", "odd_offset"])
 def test_strides(target, kind):

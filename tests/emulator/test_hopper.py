@@ -102,6 +102,11 @@ def test_latent_caches(target, page_size, scales):
     latent.check(target, lengths=[200, 0, 9], heads=80, page_size=page_size, options={"scales": scales})
 
 
+def test_latent_caches_of_one_length(target):
+    latent.check(target, "window_left", [200, 190, 200], heads=32, queries=3)
+    latent.check(target, "sinks", [330], heads=20)
+
+
 def test_chosen_latent_keys(target):
     case, expected = sparse.make(target, sparse.Pattern(70), "causal", latent=True, heads=16, **sparse.MLA)
     assert_accurate(sparse.run(target, case, wrt=()), expected)

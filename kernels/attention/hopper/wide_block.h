@@ -1,10 +1,10 @@
 #pragma once
 
-#include "kernels/attention/gpu/cache_split.h"
 #include "kernels/attention/hopper/gathered_rows.h"
 #include "kernels/attention/hopper/matrix_map.h"
 #include "kernels/attention/hopper/steps.h"
 #include "kernels/attention/hopper/wide_summer.h"
+#include "kernels/attention/hopper/wide_walk.h"
 
 // What the warpgroups of the wide forward kernel share.
 namespace twinattn::attention::hopper {
@@ -26,22 +26,25 @@ enum class WideLoading {
 struct WideArguments {
   WideSource sources[2];
   MatrixMap queries;  // by (feature, head, token, batch)
+  int query_rows;     // in a box
   // Here a "KV head" is the query heads of one slab. `slabs_across` of them in a row read the same keys.
   Params p;
   gpu::Divisor slabs_across;
   bool shares_keys;
   CacheSplit shares;
+  AlignedShares aligned;
   Schedule schedule;
   SplitKv split;
   TileMap tile_map;
   gpu::Divisor entry_keys;  // the places that an entry of the indices has in its query's list of keys
   WideLoading loading;
-  int even_shares;  // to use instead where the sequences are of one length
-  bool staggers;    // the second summer waits for the block's `cue`
+  bool staggers;  // memory is not the bound, so the second summer waits for a cue
   bool changes_every_tile;
   bool paired;     // two blocks take the same keys, and each loads half of them for both
   bool read_once;  // the keys need not stay in L2, as only blocks side by side read them
 };
+
+TWINATTN_DEVICE bool has_tail(const Params& p) { return p.head_size > kWideValueSize; }
 
 // A bit for each key of a tile.
 struct alignas(8) KeyBits {
@@ -65,7 +68,6 @@ struct WideBlock {
   using Element = T;
   using Half = WideHalf<T>;
   using Tail = sm90::Tile<T, kWideKeys, kWideHeadSize - kWideValueSize>;
-  using Walk = CacheWalk<sm90::kWarpgroupThreads, kWideRows, kWideKeys, false>;
   static constexpr int kLoaderRegisters = 80, kScorerRegisters = 112;
   static_assert(kLoaderRegisters + kScorerRegisters + 2 * kSummerRegisters == 512,
                 "one block fills the registers");
@@ -91,9 +93,8 @@ struct WideBlock {
   WideStep steps[2];
   Scaling scaling;
   // What finding the next piece needs, which the loader has no registers for.
-  typename Walk::Scratch walk_scratch;
   PairedItems items;
-  Walk walk;
+  WideWalk<false> walk;
 };
 
 }  // namespace twinattn::attention::hopper

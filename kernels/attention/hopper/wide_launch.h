@@ -4,7 +4,7 @@
 #include "kernels/attention/hopper/wide_kernel.h"
 #include "kernels/attention/hopper/wide_merge.h"
 
-// Turns a WidePlan into the forward kernel's arguments, and launches it.
+// Turns a WidePlan into a forward kernel's arguments, and launches it.
 namespace twinattn::attention::hopper {
 
 inline WideSource wide_source(const Params& p, const Rows& rows, int features, int box_rows) {
@@ -43,23 +43,12 @@ inline MatrixMap map_queries(const Params& p) {
   for (int axis = 1; axis < 4; ++axis) {
     if (stack.strides[axis] <= 0 && stack.sizes[axis] > 1) return {};
   }
-  if (kWideRows % p.group != 0) return {};
+  if (kWideRows % p.group != 0 && int64_t(p.q_tokens) * p.group > kWideRows) return {};
   MatrixMap result{{}, 1, !p.cu_seqlens_q, false};
   gpu::MapShape shape = map_shape(stack, p.group, 64);
   shape.box[2] = kWideRows / p.group;
   result.present = gpu::encode_tensor_map(result.map, stack.data, shape) == CUDA_SUCCESS;
   return result;
-}
-
-// Shares that end where equal sequences do leave little or nothing to merge, which is worth a few idle
-// blocks.
-inline int even_shares(const Params& p, const CacheSplit& split) {
-  if (p.cu_seqlens_q || split.unit_blocks || split.shares == 0) return split.shares;
-  const int64_t units = int64_t(p.batch) * split.head_sets * ceil_div(p.q_tokens * p.group, kWideRows);
-  for (int shares = split.shares; 16 * shares >= 15 * split.shares; --shares) {
-    if (units % shares == 0 || shares % units == 0) return shares;
-  }
-  return split.shares;
 }
 
 // An odd count of slabs costs one more, which only many can afford.
@@ -81,8 +70,8 @@ void run_wide_forward(const Params& p, int stored_values, const WidePlan& plan, 
   a.slabs_across = plan.rows.slabs_across;
   a.shares_keys = plan.shares_keys;
   if (plan.shares_keys) {
-    // Slabs that read the same keys take each share side by side, so all but one find them in L2.
-    a.shares = plan_cache_split(a.p, kWideRows, kWideKeys, 1, context);
+    a.shares = plan_wide_split(a.p, a.slabs_across, context);
+    a.aligned = align_shares(a.p, a.shares, a.slabs_across);
     a.shares.filter = plan.filter;
     a.split = {1, nullptr, a.shares.partial_out, a.shares.partial_state, a.shares.partial_stride};
   } else {
@@ -100,21 +89,21 @@ void run_wide_forward(const Params& p, int stored_values, const WidePlan& plan, 
 
   a.changes_every_tile = p.bias || p.alibi_slopes || ((p.mask || p.q_segments) && !a.tile_map);
   a.entry_keys = clamp(p.kv_tokens, 1, p.indices.block_size);
-  a.even_shares = even_shares(a.p, a.shares);
-  // A late summer holds its buffer longer, which a call that is bound by memory cannot afford.
-  a.staggers = !plan.shares_keys || a.slabs_across > 1;
   a.queries = map_queries(a.p);
+  a.query_rows = kWideRows / a.p.group * a.p.group;
   a.read_once = plan.shares_keys && a.shares.abreast % a.slabs_across == 0 &&
                 int64_t(p.q_tokens) * a.p.group <= kWideRows * int64_t(p.cu_seqlens_q ? p.batch : 1);
   // Only here, since the scratch must not depend on the addresses.
   a.p.values_in_keys = p.values_in_keys || gpu_steps::values_view_keys(p);
   describe_sources(a, p, stored_values);
+  // A late summer holds its buffer longer, which a call that is bound by memory cannot afford.
+  a.staggers = !plan.shares_keys || a.slabs_across > 1;
   if (a.paired) {
     sm90::launch_pairs<wide_kernel<Block>>(context, blocks, kWideThreads, sizeof(Block), a);
   } else {
     sm90::launch<wide_kernel<Block>>(context, blocks, kWideThreads, sizeof(Block), a);
   }
-  plan.shares_keys ? merge_wide_partials<T>(a.p, a.shares, context)
+  plan.shares_keys ? merge_wide_partials<T, FloatPartials>(a.p, a.shares, context)
                    : merge_splits(p, a.split, context, plan.filter);
 }
 

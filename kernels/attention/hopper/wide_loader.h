@@ -1,14 +1,10 @@
 #pragma once
 
-#include <new>
-
 #include "kernels/attention/hopper/wide_block.h"
 #include "kernels/attention/sparse.h"
 
 // The producer of the wide forward kernel.
 namespace twinattn::attention::hopper {
-
-TWINATTN_DEVICE void sync_loader() { sm90::named_barrier_wait(1, sm90::kWarpgroupThreads); }
 
 // A block's pieces of work, in order. The whole loader makes it, and its first warp then walks it.
 template <class Block>
@@ -17,27 +13,20 @@ class WidePieces {
   TWINATTN_DEVICE WidePieces(const WideArguments& a, Block& shared)
       : a_(a), shared_(shared), queue_(a.schedule) {
     if (!a.shares_keys) return;
-    CacheSplit split = a.shares;
-    if (a.even_shares != split.shares && has_one_length(a.p)) split.shares = a.even_shares;
-    const typename Block::Walk walk(a.p, split, shared.walk_scratch, threadIdx.x == 0, [] { sync_loader(); });
-    if (threadIdx.x == 0) new (&shared.walk) typename Block::Walk(walk);
+    if (!a.aligned.suit(a.p)) {
+      shared.walk.start_equal(a.p, a.shares);
+    } else if (threadIdx.x == 0) {
+      shared.walk.start_aligned(a.aligned);
+    }
   }
 
   TWINATTN_DEVICE void next(CachePiece& piece, uint32_t count) {
     if (!a_.shares_keys) return next_scheduled(piece, count);
-    if (threadIdx.x == 0 && !shared_.walk.next(a_.p, a_.shares, piece)) piece.rows = 0;
+    if (threadIdx.x == 0) shared_.walk.next(a_.p, a_.shares, a_.aligned, piece);
     __syncwarp();
   }
 
  private:
-  static TWINATTN_DEVICE bool has_one_length(const Params& p) {
-    bool same = true;
-#pragma unroll 4
-    for (int b = sm90::lane_index(); p.kv_lengths && b < p.batch; b += 32)
-      same &= p.kv_lengths(b) == p.kv_lengths(0);
-    return __all_sync(sm90::kAllLanes, same);
-  }
-
   // The piece's `slot` is its split.
   TWINATTN_DEVICE void next_scheduled(CachePiece& piece, uint32_t count) {
     const Schedule& schedule = a_.schedule;
@@ -279,8 +268,8 @@ class WideLoader {
       sm90::Barrier& loaded = shared_.q_pipe.acquire({0, pieces_ % 2});
       __syncwarp();
       if (sm90::elect_one()) {
-        loaded.arrive_expecting(2 * Block::Half::kBytes +
-                                (features > kWideValueSize ? Block::Tail::kBytes : 0));
+        loaded.arrive_expecting(a_.query_rows * sizeof(uint16_t) *
+                                (has_tail(p_) ? kWideHeadSize : kWideValueSize));
         for_chunks<2>(shared_.q, features, [&](auto& tile, int chunk) {
           a_.queries.load(tile, 0, from.moved(chunk * kChunkColumns), loaded, sm90::evict_first());
         });

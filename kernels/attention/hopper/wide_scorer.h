@@ -1,7 +1,6 @@
 #pragma once
 
-#include "kernels/attention/hopper/grouped_scores.h"
-#include "kernels/attention/hopper/wide_block.h"
+#include "kernels/attention/hopper/wide_rows.h"
 
 // The warpgroup of the wide forward kernel that turns queries and keys into weights.
 namespace twinattn::attention::hopper {
@@ -31,21 +30,11 @@ class WideScorer {
   }
 
  private:
-  TWINATTN_DEVICE int own_row(int r) const { return 16 * warp_ + sm90::lane_index() / 4 + 8 * r; }
-
-  static TWINATTN_DEVICE Range within(const CachePiece& piece, Range keys) {
-    return {greater(keys.begin, piece.keys.begin), lesser(keys.end, piece.keys.end)};
-  }
-
-  TWINATTN_DEVICE GroupedRows rows_of(const CachePiece& piece) const {
-    return {p_, piece.kv_head, piece.first_row + 16 * warp_, piece.first_row + piece.rows - 1};
-  }
-
   // Calls use(strip, view) for each 16 keys. The loop stays rolled, and works out anew what it needs of the
   // rows, so that the rare features cost the others no registers.
   template <class Use>
   TWINATTN_DEVICE void for_strips(Scores& scores, const CachePiece& piece, int first_key, Use use) const {
-    const GroupedRows rows = rows_of(piece);
+    const GroupedRows rows = rows_of_warp(p_, piece, warp_);
     const RowRules<true> rules(p_, piece.b, piece.sequence, rows);
 #pragma unroll 1
     for (int key = 0; key < kWideKeys; key += 2 * kStrip) {
@@ -63,8 +52,7 @@ class WideScorer {
     const float unit_log2e = shared_.scaling.unit_log2e;
     const bool always_changes =
         shared_.scaling.converts || p_.softcap.narrow != 0 || p_.has_fp8_keys() || p_.dropout;
-    const Range whole = within(
-        piece, keys_of_all(p_, piece.sequence, piece.query(p_, 0), piece.query(p_, piece.rows - 1) + 1));
+    const Range whole = seen_by_all(p_, piece);
     RunningSoftmax softmax;
     bool spoiled = !piece.sequence.valid;
     // A tile that comes whole through TMA needs no proxy fence. Asking the loader would delay the products.
@@ -98,7 +86,7 @@ class WideScorer {
       if (!last) weights_.publish(Handover::more);
       __syncwarp();
     }
-    finish(piece, softmax, spoiled);
+    finish_rows(a_, piece, warp_, softmax, spoiled, shared_.weights);
     weights_.publish(piece.slot < 0 ? Handover::finished : Handover::partial);
     shared_.cue.arrive_warp();
   }
@@ -118,7 +106,6 @@ class WideScorer {
   template <class Meanwhile>
   TWINATTN_DEVICE void multiply(Scores& scores, bool fences, bool cues, Meanwhile meanwhile) {
     const auto& keys = shared_.buffers[at_.stage];
-    const bool has_tail = p_.head_size > kWideValueSize;
     auto start = [&](const auto& queries, const auto& tile, int chunk) {
       shared_.chunk_pipes[chunk].wait(at_);
       if (fences) sm90::fence_async_proxy();
@@ -129,11 +116,11 @@ class WideScorer {
     meanwhile();
     if (!p_.values_in_keys) sm90::finish_products<0>(scores), release(0);
     start(shared_.q.halves[1], keys.halves[1], 1);
-    if (has_tail) start(shared_.q.tail, keys.tail, 2);
+    if (has_tail(p_)) start(shared_.q.tail, keys.tail, 2);
     if (cues) shared_.cue.arrive_warp();
     sm90::finish_products<0>(scores);
     if (!p_.values_in_keys) release(1);
-    if (has_tail) release(2);
+    if (has_tail(p_)) release(2);
     at_.advance();
     if (!p_.values_in_keys) at_.advance();
   }
@@ -151,9 +138,7 @@ class WideScorer {
                  [&](Strip& strip, const View& view) { add_terms(strip, piece, view); });
     if (!__any_sync(sm90::kAllLanes, clipped)) return;
     if (p_.indices) return hide_absent(scores, step);
-    const GroupedRows rows = rows_of(piece);
-    auto visible = [&](int r) { return within(piece, keys_of_query(p_, piece.sequence, rows.i[r])); };
-    hide_outside(scores, {visible(0), visible(1)}, step.first);
+    hide_unseen(scores, p_, piece, warp_, step.first);
   }
 
   TWINATTN_DEVICE void add_terms(Strip& scores, const CachePiece& piece, const View& view) const {
@@ -191,33 +176,6 @@ class WideScorer {
     for (int e = 0; e < kCount; ++e)
       scores[e] =
           step.absent.words[column_of(e) / 32] >> own >> column_of(e) % 32 & 1 ? -kInfinity : scores[e];
-  }
-
-  // Writes what a row has once, and tells the summers where its output goes.
-  TWINATTN_DEVICE void finish(const CachePiece& piece, const RunningSoftmax& softmax, bool spoiled) {
-    const GroupedRows rows = rows_of(piece);
-    // The lanes of a quad share its two rows, so the first finishes one and the second the other.
-    const int lane = sm90::lane_index(), odd = lane % 2, row = own_row(odd);
-    const float sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
-    const float maximum = odd ? softmax.reference(1) : softmax.reference(0);
-    const float sum = spoiled ? NAN : odd ? sums[1] : sums[0];
-    const int token = piece.sequence.q_start + (odd ? rows.i[1] : rows.i[0]), h = odd ? rows.h[1] : rows.h[0];
-    float scale = p_.v_scale(piece.b, a_.slabs_across.quotient(piece.kv_head));
-    void* target = nullptr;
-    if (lane % 4 < 2 && row < piece.rows) {
-      if (piece.slot < 0) {
-        const FinishedRow<float> finished = finish_row(p_, piece.b, h, maximum, sum);
-        store_stats(p_, piece.b, token, h, finished.stats);
-        scale *= finished.out_scale;
-        target = p_.out.row<T>(piece.b, token, h);
-      } else {
-        const int64_t slot = a_.shares_keys ? int64_t(piece.slot) * kWideRows + row
-                                            : a_.split.slot(p_, piece.b, token, h, piece.slot);
-        a_.split.store_state(slot, maximum, sum);
-        target = a_.split.out(slot);
-      }
-    }
-    if (lane % 4 < 2) shared_.weights.scale[row] = scale, shared_.weights.target[row] = target;
   }
 
   const WideArguments& a_;

@@ -18,26 +18,72 @@ struct Handover {
   enum Kind { more, finished, partial, end };
 };
 
+// At the end of the sums: where each row goes, if anywhere, and its factor.
+struct RowEnds {
+  float scale[kWideRows];
+  void* target[kWideRows];
+};
+
 // What comes with a block's `weight_tile`.
-struct Weights {
+struct Weights : RowEnds {
   sm90::Pipe<1> pipe;
   int kind;
   float2 shrink[kWideRows / 2];  // of the sums so far, for the two rows of each four threads
-  // At the end of the sums: where each row goes, if anywhere, and its factor.
-  float scale[kWideRows];
-  void* target[kWideRows];
+};
+
+// A summer's half of the columns, in two parts: ptxas refuses a wider product in a block of four warpgroups.
+inline constexpr int kSumColumns = kWideValueSize / 4;
+using WideSums = float[2][kSumColumns / 2];
+
+TWINATTN_DEVICE void scale_sums(WideSums& out, float2 factors) {
+  const float factor[2] = {factors.x, factors.y};
+  if (!__any_sync(sm90::kAllLanes, factor[0] != 1 || factor[1] != 1)) return;
+#pragma unroll
+  for (int e = 0; e < kSumColumns / 2; ++e) out[0][e] *= factor[row_of(e)], out[1][e] *= factor[row_of(e)];
+}
+
+// `row` is the first of the thread's two.
+template <class Stored>
+TWINATTN_DEVICE void store_sums(const WideSums& out, const RowEnds& ends, int half, int row, int features) {
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    const int first = (2 * half + part) * kSumColumns;
+    auto from_first = [&](void* target) { return target ? static_cast<Stored*>(target) + first : nullptr; };
+    const RowPointers<Stored> rows{{from_first(ends.target[row]), from_first(ends.target[row + 8])}};
+    if constexpr (std::is_same_v<Stored, float>) {
+      store_unrounded(rows, features - first, out[part]);
+    } else {
+      store_directly(rows, features - first, out[part], {1, 1});
+    }
+  }
+}
+
+// Where a warp's rows of weights go in a tile.
+class WeightStore {
+ public:
+  template <class Tile>
+  TWINATTN_DEVICE WeightStore(const Tile&, int warp) {
+    // The shuffle keeps the compiler from working this out anew for each tile.
+    const int lane = sm90::lane_index();
+    offset_ = __shfl_sync(sm90::kAllLanes, Tile::offset(16 * warp + lane % 16, lane / 16 * 8), lane);
+  }
+
+  template <class Tile>
+  TWINATTN_DEVICE void store(Tile& tile, const uint32_t (&pairs)[kWideKeys / 4]) const {
+#pragma unroll
+    for (int block = 0; block < kWideKeys / 16; ++block)
+      sm90::store_matrices<false>(tile.panel(0) + (offset_ ^ 32 * block), pairs + 4 * block);
+  }
+
+ private:
+  uint32_t offset_;  // the swizzle makes the next columns an exclusive or away
 };
 
 // The scorer's end of Weights, for one warp.
 template <class Block>
 class WeightWriter {
  public:
-  TWINATTN_DEVICE WeightWriter(Block& shared, int warp) : shared_(shared) {
-    // The shuffle keeps the compiler from working this out anew for each tile.
-    const int lane = sm90::lane_index();
-    offset_ =
-        __shfl_sync(sm90::kAllLanes, shared.weight_tile.offset(16 * warp + lane % 16, lane / 16 * 8), lane);
-  }
+  TWINATTN_DEVICE WeightWriter(Block& shared, int warp) : shared_(shared), place_(shared.weight_tile, warp) {}
 
   TWINATTN_DEVICE void acquire() { shared_.weights.pipe.acquire(at_); }
 
@@ -46,9 +92,7 @@ class WeightWriter {
     uint32_t pairs[kWideKeys / 4];
     sm90::pack<typename Block::Element>(pairs, weights);
     acquire();
-#pragma unroll
-    for (int block = 0; block < kWideKeys / 16; ++block)
-      sm90::store_matrices<false>(shared_.weight_tile.panel(0) + (offset_ ^ 32 * block), pairs + 4 * block);
+    place_.store(shared_.weight_tile, pairs);
   }
 
   // The proxy fence is left to the summers, which have more time.
@@ -60,18 +104,15 @@ class WeightWriter {
 
  private:
   Block& shared_;
-  uint32_t offset_;  // the swizzle makes the next columns an exclusive or away
+  const WeightStore place_;
   sm90::Cursor<1> at_;
 };
 
 // One warp of a summer. The block's loads alternate between two `buffers`, whose halves have their own pipes.
 template <class Block>
 class WideSummer {
-  // ptxas refuses a wider product in a block of four warpgroups.
-  static constexpr int kColumns = kWideValueSize / 4;
-
  public:
-  using Sums = float[2][kColumns / 2];
+  using Sums = WideSums;
 
   // `warp` counts through both summers.
   TWINATTN_DEVICE WideSummer(Block& shared, int warp)
@@ -88,10 +129,10 @@ class WideSummer {
   }
 
   TWINATTN_DEVICE void shrink(Sums& out) const {
-    multiply(out, shared_.weights.shrink[threadIdx.x % sm90::kWarpgroupThreads / 4]);
+    scale_sums(out, shared_.weights.shrink[threadIdx.x % sm90::kWarpgroupThreads / 4]);
   }
   TWINATTN_DEVICE void scale(Sums& out) const {
-    multiply(out, {shared_.weights.scale[row_], shared_.weights.scale[row_ + 8]});
+    scale_sums(out, {shared_.weights.scale[row_], shared_.weights.scale[row_ + 8]});
   }
 
   // Adds the weights times the next load but `skipped`, which only the scorer reads. It is done with those,
@@ -107,7 +148,7 @@ class WideSummer {
     const auto& operand = shared_.buffers[at.stage].halves[half_];
     sm90::pin(out[1]);
     sm90::start_product(out[0], weights, sm90::columns_of(operand), true);
-    sm90::start_product(out[1], weights, sm90::columns_of(operand, kColumns), true);
+    sm90::start_product(out[1], weights, sm90::columns_of(operand, kSumColumns), true);
     sm90::finish_products<0>(out[0], out[1]);
     release_in_pair(pipe, at, paired);
     ++loads_;
@@ -115,28 +156,10 @@ class WideSummer {
 
   template <class Stored>
   TWINATTN_DEVICE void store(const Sums& out, int features) const {
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      const int first = (2 * half_ + part) * kColumns;
-      auto from_first = [&](void* target) { return target ? static_cast<Stored*>(target) + first : nullptr; };
-      const RowPointers<Stored> rows{
-          {from_first(shared_.weights.target[row_]), from_first(shared_.weights.target[row_ + 8])}};
-      if constexpr (std::is_same_v<Stored, float>) {
-        store_unrounded(rows, features - first, out[part]);
-      } else {
-        store_directly(rows, features - first, out[part], {1, 1});
-      }
-    }
+    store_sums<Stored>(out, shared_.weights, half_, row_, features);
   }
 
  private:
-  static TWINATTN_DEVICE void multiply(Sums& out, float2 factors) {
-    const float factor[2] = {factors.x, factors.y};
-    if (!__any_sync(sm90::kAllLanes, factor[0] != 1 || factor[1] != 1)) return;
-#pragma unroll
-    for (int e = 0; e < kColumns / 2; ++e) out[0][e] *= factor[row_of(e)], out[1][e] *= factor[row_of(e)];
-  }
-
   Block& shared_;
   const int half_, row_;
   uint32_t loads_ = 0;
