@@ -109,6 +109,16 @@ def test_several_tiles_of_rows_in_a_window(target, heads, queries):
     check(target, "window_left", [400, 390], heads=heads, queries=queries)
 
 
+@on(latent(gpu_only(CPU_AND_16_BIT)))
+@pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
+def test_pieces_keep_the_range_of_bfloat16(target, factor):
+    case, expected = make(target, lengths=[700, 9])
+    q, cache = (case[name].astype(np.float32) for name in ("q", "k_cache"))
+    scaled = {"q": (q / factor).astype(target.dtype), "k_cache": (cache * factor).astype(target.dtype)}
+    out = target.run_cached(case | scaled)["out"].astype(np.float32) / factor
+    assert_accurate({"out": out.astype(target.dtype)}, {"out": expected["out"]})
+
+
 @on(latent(TORCH_KERNELS))
 @pytest.mark.parametrize("kind", ["sliced", "odd_offset"])
 def test_strides(target, kind):

@@ -6,7 +6,7 @@
 #include "kernels/attention/hopper/wide_summer.h"
 #include "kernels/attention/hopper/wide_walk.h"
 
-// What the warpgroups of the wide forward kernel share.
+// What the warpgroups of the wide forward kernel share. The latent kernel has the same arguments.
 namespace twinattn::attention::hopper {
 
 // The keys or the values.
@@ -38,6 +38,7 @@ struct WideArguments {
   TileMap tile_map;
   gpu::Divisor entry_keys;  // the places that an entry of the indices has in its query's list of keys
   WideLoading loading;
+  gpu::Divisor page_tiles;
   bool staggers;  // memory is not the bound, so the second summer waits for a cue
   bool changes_every_tile;
   bool paired;     // two blocks take the same keys, and each loads half of them for both

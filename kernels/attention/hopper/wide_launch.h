@@ -2,6 +2,7 @@
 
 #include "kernels/attention/hopper/costs.h"
 #include "kernels/attention/hopper/wide_kernel.h"
+#include "kernels/attention/hopper/wide_latent_kernel.h"
 #include "kernels/attention/hopper/wide_merge.h"
 
 // Turns a WidePlan into a forward kernel's arguments, and launches it.
@@ -59,6 +60,21 @@ inline bool suits_pairs(const Params& p, const WidePlan& plan) {
   return slabs >= kManySlabs || (slabs % 2 == 0 && (!is_ragged(p) || plan.rows.slabs_across % 2 == 0));
 }
 
+inline bool suits_latent_kernel(const WideArguments& a) {
+  const Params& p = a.p;
+  return a.shares_keys && p.values_in_keys && a.loading == WideLoading::whole_boxes && a.queries &&
+         !p.is_general() && !p.cu_seqlens_k && !p.q_lengths && !p.q_offsets;
+}
+
+template <class T>
+void launch_latent(WideArguments a, Context& context) {
+  using Block = LatentBlock<T>;
+  a.page_tiles = a.p.page_size / kWideKeys;
+  a.staggers = a.slabs_across > 2;
+  sm90::launch<latent_kernel<Block>>(context, a.shares.blocks(), kWideThreads, sizeof(Block), a);
+  merge_wide_partials<T, LatentPartials<T>>(a.p, a.shares, context);
+}
+
 template <class T>
 void run_wide_forward(const Params& p, int stored_values, const WidePlan& plan, Context& context) {
   using Block = WideBlock<T>;
@@ -96,6 +112,7 @@ void run_wide_forward(const Params& p, int stored_values, const WidePlan& plan, 
   // Only here, since the scratch must not depend on the addresses.
   a.p.values_in_keys = p.values_in_keys || gpu_steps::values_view_keys(p);
   describe_sources(a, p, stored_values);
+  if (suits_latent_kernel(a)) return launch_latent<T>(a, context);
   // A late summer holds its buffer longer, which a call that is bound by memory cannot afford.
   a.staggers = !plan.shares_keys || a.slabs_across > 1;
   if (a.paired) {
