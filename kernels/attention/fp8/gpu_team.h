@@ -69,7 +69,10 @@ struct GpuTeam {
   }
 
   TWINATTN_DEVICE void load(float* values, const Rows& tensor, int64_t offset, int features) const {
-    const auto words = load_words<uint16_t>(tensor, offset, features);
+    unpack(values, load_words<uint16_t>(tensor, offset, features));
+  }
+
+  TWINATTN_DEVICE void unpack(float* values, const gpu::Pack<uint32_t, kHeld / 2>& words) const {
     if (dtype == DType::float16) {
 #pragma unroll
       for (int e = 0; e < kHeld; ++e)
@@ -131,18 +134,19 @@ struct GpuTeam {
   }
 };
 
-template <class Pass>
-TWINATTN_KERNEL(GpuTeam::kThreads, 3)
+template <class Pass, int kResidentBlocks>
+TWINATTN_KERNEL(GpuTeam::kThreads, kResidentBlocks)
 void run_pass(const TWINATTN_GRID_CONSTANT Pass pass, DType dtype) {
   gpu::let_next_kernel_start();
   gpu::wait_for_previous_kernel();
   if (gpu::block_index() < pass.tasks()) pass.run(GpuTeam{dtype, kLeastWidth}, gpu::block_index());
 }
 
-template <class Pass>
-void launch_pass(const Pass& pass, DType dtype, const Context& context) {
-  gpu::launch<run_pass<Pass>>("converting FP8 operands",
-                              {pass.tasks(), GpuTeam::kThreads, 0, gpu::Start::early}, context, pass, dtype);
+template <int kResidentBlocks = 3, class Pass>
+void launch_pass(const Pass& pass, DType dtype, const Context& context, int shared_bytes = 0) {
+  gpu::launch<run_pass<Pass, kResidentBlocks>>(
+      "converting FP8 operands", {pass.tasks(), GpuTeam::kThreads, shared_bytes, gpu::Start::early}, context,
+      pass, dtype);
 }
 
 }  // namespace twinattn::attention::fp8

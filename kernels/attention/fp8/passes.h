@@ -42,12 +42,11 @@ struct Prepare {
 };
 
 // Calls put(row, values, scale) for the first `rows` rows of one head's block. The values are ready to be
-// rounded to E4M3, and are zeros where the row is not real.
-template <class Team, class Put>
+// rounded to E4M3. read(row, values) gives the caller's, or zeros where the row is not real.
+template <class Team, class Read, class Put>
 TWINATTN_HOST_DEVICE void quantize_block(const Team& team, const Job& job, Operand operand,
-                                         const TokenBlock& block, int head, int rows, Put put) {
+                                         const TokenBlock& block, int head, int rows, Read read, Put put) {
   const Params& p = job.p;
-  const Source source = job.source(operand);
   const bool is_query = operand == Operand::q;
   const bool reads_center = is_query ? bool(job.shifts) : operand == Operand::k && job.centers;
   float center[Team::kHeld], values[Team::kHeld];
@@ -56,10 +55,8 @@ TWINATTN_HOST_DEVICE void quantize_block(const Team& team, const Job& job, Opera
     const float* own = job.center(block.b, is_query ? head / p.group : head) + team.first_feature();
     for (int e = 0; e < team.held(); ++e) center[e] = own[e];
   }
-  const int64_t first = source.rows.offset(block.b, block.token, head);
   auto load = [&](int row) {
-    team.load(values, source.rows, first + row * source.rows.token_stride,
-              block.holds(row) ? source.features : 0);
+    read(row, values);
     if (operand == Operand::k && block.holds(row)) {
       for (int e = 0; e < team.held(); ++e) values[e] -= center[e];
     }
@@ -113,7 +110,12 @@ struct Widen {
         team.store(values, to, to.offset(block.b, block.token + row, head), int(to.head_stride));
     };
     if constexpr (kQuantizes) {
-      quantize_block(team, job, operand, block, head, block.end, put);
+      const int64_t first = source.rows.offset(block.b, block.token, head);
+      auto read = [&](int row, float* values) {
+        team.load(values, source.rows, first + row * source.rows.token_stride,
+                  block.holds(row) ? source.features : 0);
+      };
+      quantize_block(team, job, operand, block, head, block.end, read, put);
     } else {
       // The queries take the keys' scale too, so that only they are rounded.
       const int kv_head = operand == Operand::q ? head / p.group : head;

@@ -9,10 +9,59 @@ using fp8::GpuTeam;
 using fp8::kBlockTokens;
 using fp8::Operand;
 
-TWINATTN_DEVICE uint8_t* staged_values() {
-  __shared__ uint4 memory[kBlockTokens * (fp8::kMostWidth + 1) / 16];
-  return reinterpret_cast<uint8_t*>(memory);
-}
+// A block's rows in shared memory, with zeros for all that is not real. Rows read one at a time would leave
+// the memory idle, and the keys and values are read twice.
+template <class Bits, int kWidth>
+class StagedBlock {
+  static constexpr int kPieceFeatures = sizeof(uint4) / sizeof(Bits), kRowPieces = kWidth / kPieceFeatures;
+  static constexpr int kHeldPieces = GpuTeam::kHeld / kPieceFeatures;
+  using Words = gpu::Pack<uint32_t, 4 * kHeldPieces>;
+  using Pieces = gpu::Pack<uint4, kHeldPieces>;
+
+ public:
+  static constexpr int kBytes = kBlockTokens * kWidth * sizeof(Bits);
+
+  TWINATTN_DEVICE StagedBlock(const GpuTeam& team, const fp8::Source& source, bool is_vectorized,
+                              const fp8::TokenBlock& block, int head) {
+    const int64_t first = source.rows.offset(block.b, block.token, head), stride = source.rows.token_stride;
+    if (is_vectorized) {
+      constexpr int kRowsAtOnce = GpuTeam::kThreads / kRowPieces;
+      const int row = threadIdx.x / kRowPieces, feature = threadIdx.x % kRowPieces * kPieceFeatures;
+      const Bits* from = static_cast<const Bits*>(source.rows.data) + first + row * stride + feature;
+      const uint32_t to = sm90::shared_address(piece(threadIdx.x));
+#pragma unroll
+      for (int turn = 0; turn < kBlockTokens / kRowsAtOnce; ++turn, from += kRowsAtOnce * stride) {
+        sm90::copy_or_zero(to + turn * GpuTeam::kThreads * sizeof(uint4), from,
+                           feature < source.features && block.holds(row + turn * kRowsAtOnce));
+      }
+      gpu::sm80::cp_async_wait_all();
+    } else {
+#pragma unroll 1
+      for (int row = team.own_row(); row < kBlockTokens; row += team.rows()) {
+        const auto pieces = gpu::bit_cast<Pieces>(
+            team.load_words<Bits>(source.rows, first + row * stride, block.holds(row) ? source.features : 0));
+        for (int e = 0; e < kHeldPieces; ++e) *own_piece(team, row, e) = pieces.at[e];
+      }
+    }
+    __syncthreads();
+  }
+
+  // The thread's share of one of its rows.
+  TWINATTN_DEVICE Words words(const GpuTeam& team, int row) const {
+    Pieces pieces;
+    for (int e = 0; e < kHeldPieces; ++e) pieces.at[e] = *own_piece(team, row, e);
+    return gpu::bit_cast<Words>(pieces);
+  }
+
+ private:
+  // Swizzled, so that threads that hold two pieces each read from all banks.
+  static TWINATTN_DEVICE uint4* piece(uint32_t index) {
+    return reinterpret_cast<uint4*>(sm90::aligned_shared()) + (index ^ index / 8 % kHeldPieces);
+  }
+  static TWINATTN_DEVICE uint4* own_piece(const GpuTeam& team, int row, int e) {
+    return piece(threadIdx.x * kHeldPieces + e) + (row - team.own_row()) * kRowPieces;
+  }
+};
 
 // Turns a block of values. Each 16 keys are reordered as sm90::pack() orders their weights.
 template <int kWidth>
@@ -21,6 +70,9 @@ class ValueTurner {
   static constexpr int kGroup = 16, kGroups = kBlockTokens / kGroup;
 
  public:
+  // It takes a byte for each value, and for each key.
+  TWINATTN_DEVICE explicit ValueTurner(uint8_t* memory) : memory_(memory) {}
+
   TWINATTN_DEVICE void put(int key, int feature, uint4 bytes) const {
     *reinterpret_cast<uint4*>(at(key, feature)) = bytes;
   }
@@ -59,19 +111,32 @@ class ValueTurner {
  private:
   // Each group starts in banks of its own.
   TWINATTN_DEVICE uint8_t* at(int key, int feature) const {
-    return staged_values() + key * kWidth + key / kGroup * 16 + feature;
+    return memory_ + key * kWidth + key / kGroup * 16 + feature;
   }
 
   static TWINATTN_DEVICE uint32_t place(int feature, int key) {
     return key / Tile::kColumns * Tile::kBytes + Tile::offset(feature, key % Tile::kColumns);
   }
+
+  uint8_t* memory_;
 };
 
 template <bool kQuantizes>
 struct WriteOperands {
+  using Bits = std::conditional_t<kQuantizes, uint16_t, uint8_t>;
+
   fp8::Job job;
   Fp8Operands to;
   int64_t skipped_tasks;
+  bool is_vectorized[3];  // for each operand
+
+  void launch(Context& context) {
+    for (const Operand operand : {Operand::q, Operand::k, Operand::v}) {
+      const fp8::Source source = job.source(operand);
+      is_vectorized[int(operand)] = gpu_steps::is_vectorized(source.rows, source.features, sizeof(Bits));
+    }
+    fp8::launch_pass<4>(*this, job.p.dtype, context, kBlockTokens * (to.width * (sizeof(Bits) + 1) + 1));
+  }
 
   TWINATTN_HOST_DEVICE int64_t tasks() const {
     return job.tasks(Operand::q) + 2 * job.tasks(Operand::k) + 1 - skipped_tasks;
@@ -84,21 +149,10 @@ struct WriteOperands {
     const int heads = job.source(operand).heads, head = uint32_t(task) % heads;
     const fp8::TokenBlock block = job.blocks(operand).at(job.p, uint32_t(task) / heads);
     if (block.end == 0 && task < job.tasks(operand)) return;
-    prefetch(job.source(operand), block, head);
     const int width = operand == Operand::v ? to.width : job.width;
     if (width == 64) write<64>(team, operand, task, block, head);
     if (width == 128) write<128>(team, operand, task, block, head);
     if (width == 256) write<256>(team, operand, task, block, head);
-  }
-
-  // A thread has one row in flight at a time, which would leave the memory idle.
-  static TWINATTN_DEVICE void prefetch(const fp8::Source& source, const fp8::TokenBlock& block, int head) {
-    using Stored = std::conditional_t<kQuantizes, uint16_t, uint8_t>;
-    constexpr int kLine = 128 / sizeof(Stored), kLanes = GpuTeam::kThreads / kBlockTokens;
-    const int row = threadIdx.x / kLanes;
-    if (!block.holds(row) || source.rows.feature_stride != 1) return;
-    for (int feature = threadIdx.x % kLanes * kLine; feature < source.features; feature += kLanes * kLine)
-      sm90::prefetch_line(source.rows.row<Stored>(block.b, block.token + row, head) + feature);
   }
 
   template <int kWidth>
@@ -114,7 +168,9 @@ struct WriteOperands {
     constexpr bool kOfValues = kOperand == Operand::v;
     team.width = kWidth;
     const int rows = kOfValues ? kBlockTokens : block.end;
-    const ValueTurner<kWidth> turner{};
+    const StagedBlock<Bits, kWidth> staged(team, job.source(kOperand), is_vectorized[int(kOperand)], block,
+                                           head);
+    const ValueTurner<kWidth> turner(sm90::aligned_shared() + staged.kBytes);
     const Rows& copy = kOperand == Operand::q ? to.q : to.k;
     uint8_t* const first = copy.row<uint8_t>(block.b, block.token, head) + team.first_feature();
     auto put = [&](int row, uint4 bytes) {
@@ -122,23 +178,21 @@ struct WriteOperands {
       if (row < rows) *reinterpret_cast<uint4*>(first + row * copy.token_stride) = bytes;
     };
     if constexpr (kQuantizes) {
-      fp8::quantize_block(team, job, kOperand, block, head, rows, [&](int row, const float* x, float scale) {
-        auto word = [&](int e) { return sm90::to_float8_word(x[e], x[e + 1], x[e + 2], x[e + 3]); };
-        put(row, {word(0), word(4), word(8), word(12)});
-        if (team.first_feature() != 0 || row >= block.end) return;
-        if (kOperand == Operand::q) {
-          *to.q_scales.row<float>(block.b, block.token + row, head) = scale;
-        } else if (row == 0) {
-          (kOfValues ? to.v_scales : to.k_scales)[task] = scale;
-        }
-      });
+      auto read = [&](int row, float* x) { team.unpack(x, staged.words(team, row)); };
+      fp8::quantize_block(
+          team, job, kOperand, block, head, rows, read, [&](int row, const float* x, float scale) {
+            auto word = [&](int e) { return sm90::to_float8_word(x[e], x[e + 1], x[e + 2], x[e + 3]); };
+            put(row, {word(0), word(4), word(8), word(12)});
+            if (team.first_feature() != 0 || row >= block.end) return;
+            if (kOperand == Operand::q) {
+              *to.q_scales.row<float>(block.b, block.token + row, head) = scale;
+            } else if (row == 0) {
+              (kOfValues ? to.v_scales : to.k_scales)[task] = scale;
+            }
+          });
     } else {
-      const fp8::Source source = job.source(kOperand);
-      fp8::for_each_row(team, rows, [&](int row) {
-        const int64_t offset = source.rows.offset(block.b, block.token + row, head);
-        put(row, gpu::bit_cast<uint4>(
-                     team.load_words<uint8_t>(source.rows, offset, block.holds(row) ? source.features : 0)));
-      });
+      fp8::for_each_row(team, rows,
+                        [&](int row) { put(row, gpu::bit_cast<uint4>(staged.words(team, row))); });
     }
     if (kOfValues) turner.write(to.values(task));
   }
@@ -164,10 +218,10 @@ Fp8Operands make_fp8_operands(const fp8::Job& job, Context& context) {
     to.q_scales = fp8::scratch_rows(p, Operand::q, 1, sizeof(float), context);
     to.k_scales = context.scratch<float>(key_blocks);
     to.v_scales = context.scratch<float>(key_blocks);
-    fp8::launch_pass(WriteOperands<true>{job, to, 0}, p.dtype, context);
+    WriteOperands<true>{job, to, 0}.launch(context);
   } else {
     const int64_t skipped = in_place ? job.tasks(Operand::q) + key_blocks : 0;
-    fp8::launch_pass(WriteOperands<false>{job, to, skipped}, p.dtype, context);
+    WriteOperands<false>{job, to, skipped}.launch(context);
   }
   return to;
 }
