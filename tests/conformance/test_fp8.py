@@ -206,11 +206,25 @@ def test_large_scores_in_one_sequence_of_three(target, queries, keys, packed):
 
 
 @on(FLOAT16_KERNELS)
-def test_blocks_of_very_different_sizes(target):
-    case = make(target, "window", batch=1, keys=1300, queries=300)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_blocks_of_very_different_sizes(target, head_size):
+    case = make(target, "window", batch=1, keys=1300, queries=300, head_size=head_size)
     sizes = 2.0 ** np.array([0, -9, 5, 5, -3, 6, 0, 0, 4, -9, 1]).repeat(128)[:1300].reshape(-1, 1, 1)
     case |= {"v": (case["v"] * sizes).astype(target.dtype)}
     check(target, case | {"k": (case["k"] * np.minimum(sizes, 1.5)).astype(target.dtype)})
+
+
+@on(BFLOAT16_KERNELS)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize(
+    "sizes", [[1.5] + [2**-10, 0] * 12, [2.0**100, 2.0**-100, 1, 2.0**100]], ids=["small_terms", "far_apart"]
+)
+def test_a_sum_of_many_runs(target, sizes, head_size):
+    """Each block of values has another scale. The small terms would vanish from a bfloat16 total."""
+    v = np.array(sizes, FLOAT32).repeat(fp8.BLOCK * head_size).reshape(1, -1, 1, head_size)
+    case = {"q": np.zeros_like(v[:, :16]), "k": np.zeros_like(v), "v": v}
+    out = run(target, {name: x.astype(target.dtype) for name, x in case.items()})["out"]
+    np.testing.assert_allclose(out.astype(FLOAT64), np.mean(sizes), rtol=unit_roundoff(BFLOAT16))
 
 
 @on(FLOAT16_KERNELS)

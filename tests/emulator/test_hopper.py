@@ -129,7 +129,7 @@ class TestFp8:
         fp8.test_head_sizes(target, head_size, head_size)
 
     def test_scales_that_change(self, target):
-        fp8.test_blocks_of_very_different_sizes(target)
+        fp8.test_blocks_of_very_different_sizes(target, head_size=64)
 
     def test_packed_sequences(self, target):
         fp8.test_packed_sequences(target, "causal+sinks")

@@ -99,7 +99,8 @@ struct Scale {
     int exponent = int((twinattn::detail::same_bits<uint32_t>(largest) + 0x1fffff) >> 23) - 127 - 8;
     if (operand == Operand::k) --exponent;
     // Hopper's sum must pause where the values' scale changes, so that one moves in steps of 16.
-    if (operand == Operand::v) exponent = (exponent + 3) & ~3;
+    // Zeros take an ordinary scale, since Hopper's sum loses bits where the scale falls very far.
+    if (operand == Operand::v) exponent = largest == 0 ? 0 : (exponent + 3) & ~3;
     const bool half = dtype == DType::float16;
     exponent = greater(exponent, half ? -15 : -112);
     factor = power_of_two(exponent), inverse = power_of_two(-exponent);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/forward_block.h"
-#include "kernels/attention/hopper/fp8_softmax.h"
+#include "kernels/attention/hopper/fp8_totals.h"
 #include "kernels/attention/hopper/softmax.h"
 #include "kernels/attention/hopper/store.h"
 
@@ -22,6 +22,7 @@ class ForwardConsumer {
   using Factor = typename Block::KTile::Element;
   static constexpr bool kFloat8 = std::is_same_v<Factor, sm90::Float8>;
   using Softmax = std::conditional_t<kFloat8, Fp8Softmax, RunningSoftmax>;
+  using Totals = std::conditional_t<kFloat8, Fp8Totals<Tiling::kValueSize>, char>;
 
  public:
   TWINATTN_DEVICE ForwardConsumer(const ForwardArguments& a, Block& shared, int warp)
@@ -72,7 +73,7 @@ class ForwardConsumer {
   TWINATTN_DEVICE int first_row() const { return warp_ % 4 * 16; }
   TWINATTN_DEVICE int own_row(int r) const { return first_row() + sm90::lane_index() / 4 + 8 * r; }
   TWINATTN_DEVICE int token(const RowItem& item, int row) const {
-    return a_.rows().token(item.slabs[warpgroup_], row);
+    return kFloat8 ? item.slabs[warpgroup_].token + row : a_.rows().token(item.slabs[warpgroup_], row);
   }
 
   // Such an item treats every tile as clipped, which keeps more tests off the usual path.
@@ -89,7 +90,8 @@ class ForwardConsumer {
   TWINATTN_DEVICE void start_values(bool real) {
     if (real) shared_.v_pipe.wait(v_at_);
     if constexpr (kFloat8) {
-      sm90::start_product(out_, weights_, sm90::rows_of(shared_.v[v_at_.stage]), accumulating_);
+      sm90::start_product(out_, weights_, sm90::rows_of(shared_.v[v_at_.stage]),
+                          accumulating_ || Totals::kLeavesRest);
     } else {
       sm90::start_product(out_, weights_, sm90::columns_of(shared_.v[v_at_.stage]), accumulating_);
     }
@@ -206,16 +208,17 @@ class ForwardConsumer {
     const Softmax previous = softmax_;
     if constexpr (kOpensItem) softmax_ = Softmax();
     const bool moves = kOpensItem || __any_sync(sm90::kAllLanes, clipped | !softmax_.fits(scores, unit));
-    if (moves | starts_run) {
+    if (moves | (starts_run && !Totals::kAddsLate)) {
+      if constexpr (Totals::kAddsLate) sm90::finish_products<0>(out_, weights_);
       if (moves) {
         if (clipped) finish_scores(scores, unit, tile.first);
         softmax_.move_reference(scores, unit);
         sm90::pin(scores);
       }
       if constexpr (!kOpensItem) {
-        sm90::finish_products<0>(out_, weights_);
+        if constexpr (!Totals::kAddsLate) sm90::finish_products<0>(out_, weights_);
         if (moves) softmax_.rescale(out_), runs_.rescale(softmax_);
-        if (starts_run) runs_.start_run(out_, shared_.totals[warp_], tile.v_scale);
+        if (starts_run && !Totals::kAddsLate) runs_.start_run(out_, shared_.totals[warp_], tile);
       }
     }
     sm90::finish_products<0>(out_, weights_);
@@ -224,7 +227,9 @@ class ForwardConsumer {
     sm90::pack<Factor>(weights_, scores);
     if constexpr (kOpensItem) {
       if (has_weights) store(previous);
-      runs_.start_item(tile.v_scale);
+      runs_.start_item(out_, shared_.totals[warp_], tile.v_scale);
+    } else if (starts_run && Totals::kAddsLate) {
+      runs_.start_run(out_, shared_.totals[warp_], tile);
     }
     accumulating_ = !kOpensItem && !starts_run;
     return last;
@@ -262,15 +267,18 @@ class ForwardConsumer {
     const Slab slab = done.slabs[warpgroup_];
     // The lanes of a quad share its two rows, so the even ones finish the first and the odd ones the second.
     const int lane = sm90::lane_index(), odd = lane % 2, row = own_row(odd);
-    const int i = rows.token(slab, row), h = rows.head(slab, row), token = done.sequence.q_start + i;
-    const bool real = row < rows.slab_rows() && i < done.sequence.q_length;
+    // The FP8 kernel has one head in a slab and never splits the keys, which spares it registers.
+    const int i = kFloat8 ? slab.token + row : rows.token(slab, row),
+              h = kFloat8 ? slab.head : rows.head(slab, row);
+    const int token = done.sequence.q_start + i;
+    const bool real = (kFloat8 || row < rows.slab_rows()) && i < done.sequence.q_length;
     const float sums[2] = {softmax.row_sum(0), softmax.row_sum(1)};
     const float maximum = odd ? softmax.reference(1) : softmax.reference(0);
     const float sum = !done.sequence.valid ? NAN : odd ? sums[1] : sums[0];
     float v_scale = 1;
     if constexpr (kIsIrregular) v_scale = done.v_scale;
 
-    if (a_.split.splits > 1 && __any_sync(sm90::kAllLanes, done.part >= 0)) {
+    if (!kFloat8 && a_.split.splits > 1 && __any_sync(sm90::kAllLanes, done.part >= 0)) {
       const int64_t slot = a_.split.slot(p, done.b, token, h, done.part);
       if (real && lane % 4 < 2) a_.split.store_state(slot, maximum, sum);
       return store_unrounded(RowPointers<float>::from_quad(real ? a_.split.out(slot) : nullptr), p.value_size,
@@ -279,7 +287,7 @@ class ForwardConsumer {
     const FinishedRow<float> finished = finish_row(p, done.b, h, maximum, sum);
     const float scale[2] = {__shfl_sync(sm90::kAllLanes, finished.out_scale * v_scale, 0, 4),
                             __shfl_sync(sm90::kAllLanes, finished.out_scale * v_scale, 1, 4)};
-    if (Block::kStagesOutput && (kGeneral || rows.slab_heads == 1)) {
+    if (Block::kStagesOutput && (kGeneral || kFloat8 || rows.slab_heads == 1)) {
       if constexpr (Block::kStagesOutput)
         store_staged(a_.out, done.queries(slab.head), slab.token + first_row(), shared_.out[warp_], out_,
                      scale);
@@ -307,7 +315,7 @@ class ForwardConsumer {
   float out_[Tiling::kValueSize / 2] = {};
   // For E4M3 products.
   float query_units_[2];
-  RunTotals runs_;
+  Totals runs_;
 };
 
 }  // namespace twinattn::attention::hopper

@@ -2,7 +2,7 @@
 
 #include "kernels/attention/hopper/forward_block.h"
 #include "kernels/attention/hopper/fp8_operands.h"
-#include "kernels/attention/hopper/fp8_softmax.h"
+#include "kernels/attention/hopper/fp8_totals.h"
 #include "kernels/attention/hopper/tilings.h"
 
 // What the producer and the consumers of the forward main loop share, when the products are in E4M3.
@@ -13,22 +13,14 @@ struct Fp8Arguments : ForwardArguments {
   Fp8Operands operands;
 };
 
-// A consumer reads it with one load.
-struct alignas(16) Fp8Step {
-  static constexpr uint32_t kLast = 1, kStartsRun = 2;  // see RunTotals
-
-  int first;
-  uint32_t flags;
-  float k_scale, v_scale;
-};
-
-// At head size 128, three warpgroups gain nothing on 64 keys and spill on 128.
+// At head size 128, three warpgroups or q in registers would leave none for the totals. At 256, steps of 64
+// keys lose 7 to 10%.
 template <int kWidth>
-using Fp8Tiling = ForwardTiling<kWidth, kWidth, kWidth == 64 ? 3 : 2, fp8_step_keys(kWidth),
+using Fp8Tiling = ForwardTiling<kWidth, kWidth, kWidth == 64 ? 3 : 2, fp8::kBlockTokens,
                                 kWidth == 64    ? 4
                                 : kWidth == 128 ? 3
                                                 : 2,
-                                kWidth == 128 ? kHeldInRegisters : 0>;
+                                0>;
 
 // T is the output's type.
 template <class T, int kWidth>
@@ -39,10 +31,9 @@ struct Fp8Block {
   static constexpr int kWarpgroups = Tiling::kWarpgroups, kStages = Tiling::kStages;
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = Tiling::kKeys;
   static constexpr int kThreads = (kWarpgroups + 1) * sm90::kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kWarpgroups == 2 ? 40 : 32,
-                       kConsumerRegisters = kWarpgroups == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kWarpgroups == 2 ? 24 : 32,
+                       kConsumerRegisters = kWarpgroups == 2 ? 240 : 160;
   static constexpr bool kStagesOutput = kWidth < fp8::kMostWidth;
-  static_assert(fp8::kBlockTokens % kKeys == 0, "a tile has one scale");
 
   using QTile = sm90::Tile<sm90::Float8, 64, kWidth>;
   using KTile = sm90::Tile<sm90::Float8, kKeys, kWidth>;
@@ -67,7 +58,7 @@ struct Fp8Block {
   KTile k[kStages];
   VTile v[kStages];
   std::conditional_t<kStagesOutput, OutTile, char> out[4 * kWarpgroups];
-  RunTotals::Storage<kWidth / 2> totals[4 * kWarpgroups];
+  typename Fp8Totals<kWidth>::Storage totals[4 * kWarpgroups];
   sm90::Pipe<1> q_pipe[kWarpgroups];
   sm90::Pipe<kStages> k_pipe, v_pipe;
   Fp8Step steps[kStages];

@@ -77,7 +77,7 @@ class ValueTurner {
     *reinterpret_cast<uint4*>(at(key, feature)) = bytes;
   }
 
-  TWINATTN_DEVICE void write(uint8_t* tiles) const {
+  TWINATTN_DEVICE void write(uint8_t* tile) const {
     __syncthreads();
     const int first_key = threadIdx.x % kGroups * kGroup;
     for (int feature = threadIdx.x / kGroups * 4; feature < kWidth;
@@ -102,8 +102,8 @@ class ValueTurner {
       }
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        *reinterpret_cast<uint4*>(tiles + place(feature + e, first_key)) = {turned[e][0], turned[e][1],
-                                                                            turned[e][2], turned[e][3]};
+        *reinterpret_cast<uint4*>(tile + Tile::offset(feature + e, first_key)) = {turned[e][0], turned[e][1],
+                                                                                  turned[e][2], turned[e][3]};
       }
     }
   }
@@ -112,10 +112,6 @@ class ValueTurner {
   // Each group starts in banks of its own.
   TWINATTN_DEVICE uint8_t* at(int key, int feature) const {
     return memory_ + key * kWidth + key / kGroup * 16 + feature;
-  }
-
-  static TWINATTN_DEVICE uint32_t place(int feature, int key) {
-    return key / Tile::kColumns * Tile::kBytes + Tile::offset(feature, key % Tile::kColumns);
   }
 
   uint8_t* memory_;

@@ -6,18 +6,15 @@
 // q, k and v as the E4M3 products read them.
 namespace twinattn::attention::hopper {
 
-// The keys in a step of the main loop. At the widest heads, the output leaves registers for no more.
-constexpr int fp8_step_keys(int width) { return width == fp8::kMostWidth ? 64 : 128; }
-
 // wgmma cannot transpose bytes, so a tile of values has a row for each feature.
 template <int kWidth>
-using Fp8ValueTile = sm90::Tile<sm90::Float8, kWidth, fp8_step_keys(kWidth)>;
+using Fp8ValueTile = sm90::Tile<sm90::Float8, kWidth, fp8::kBlockTokens>;
 
 struct Fp8Operands {
   int width;  // of the kernel, for both head sizes
   Rows q, k;
   int head_size;
-  // Whole tiles as shared memory holds them: a block's for each slot and KV head, and then one of zeros.
+  // Whole tiles as shared memory holds them: one for each slot and KV head, and then one of zeros.
   uint8_t* v;
   fp8::Blocks blocks;
   // Absent with float8 inputs. The keys and the values have one for each slot and KV head.

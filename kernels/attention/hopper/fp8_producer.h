@@ -18,7 +18,7 @@ class Fp8Producer {
     schedule_items(
         a_.schedule, shared_.items, [&](ItemQueue& queue, RowItem& item) { return take_item(queue, item); },
         [&](const RowItem& item, uint32_t count, bool exists) {
-          if (exists && count > 0 && !Block::Tiling::kQueriesInRegisters) prefetch_queries(item);
+          if (exists && count > 0) prefetch_queries(item);
           for (int w = 0; w < kWarpgroups; ++w) {
             sm90::Barrier& loaded = shared_.q_pipe[w].acquire({0, count % 2});
             if (sm90::elect_one()) exists ? load_queries(item, w, loaded) : loaded.arrive();
@@ -30,7 +30,7 @@ class Fp8Producer {
   // With each tile goes the description of its step.
   TWINATTN_DEVICE void stream_keys() {
     const Fp8Operands& operands = a_.operands;
-    float run_scale = 0;
+    float run_scale = 0, largest_scale = 0;
     for_each_tile([&](const RowItem& item, Step tile, sm90::Cursor<Block::kStages> at) {
       if (tile.last) shared_.items.announce_end(item);
       Fp8Step step{tile.first, tile.last ? Fp8Step::kLast : 0, 1, item.v_scale};
@@ -38,9 +38,12 @@ class Fp8Producer {
         step.k_scale = operands.k_scales[block_of(item, tile.first)];
         step.v_scale = operands.v_scales[block_of(item, tile.first)];
       }
-      if (tile.first % RunTotals::kMostKeys == 0 || step.v_scale != run_scale)
-        step.flags |= Fp8Step::kStartsRun;
+      if (tile.first % kMostRunKeys == 0 || step.v_scale != run_scale) step.flags |= Fp8Step::kStartsRun;
       run_scale = step.v_scale;
+      // In the units of a far smaller scale, what RoundedTotals leaves could overflow.
+      largest_scale = fmaxf(tile.first == item.seen.begin ? 0x1p-49f : largest_scale, fabsf(run_scale));
+      if (step.flags & Fp8Step::kStartsRun && !(fabsf(run_scale) > largest_scale * 0x1p-64f))
+        step.flags |= Fp8Step::kDropsRest;
       sm90::Barrier& loaded = shared_.k_pipe.acquire(at);
       if (!sm90::elect_one()) return;
       shared_.steps[at.stage] = step;
@@ -58,9 +61,7 @@ class Fp8Producer {
       sm90::Barrier& loaded = shared_.v_pipe.acquire(at);
       if (!sm90::elect_one()) return;
       loaded.arrive_expecting(kBytes);
-      sm90::bulk_load(shared_.v[at.stage].panel(0),
-                      operands.values(block) + tile.first % fp8::kBlockTokens / kKeys * kBytes, kBytes,
-                      loaded);
+      sm90::bulk_load(shared_.v[at.stage].panel(0), operands.values(block), kBytes, loaded);
     });
   }
 
