@@ -39,6 +39,11 @@ def _float32_is_exact(on_gpu: bool) -> bool:
     return backend.matmul.fp32_precision in ("none", "ieee")
 
 
+@constant_under_dynamo  # which in some versions says yes under `torch.compile` too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 class TorchFramework(Framework):
     """`operator_of` gives the function that calls an op."""
 
@@ -66,9 +71,10 @@ class TorchFramework(Framework):
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         if a.element_size() == 2:
-            # A function with a tangent of its own would neither compile nor nest.
-            may_have_tangent = self.differentiable and forward_mode_active()
-            if a.is_cuda and not torch.version.hip and a.numel() and b.numel() and not may_have_tangent:
+            # A function with a tangent of its own would neither compile nor nest, and an exported program
+            # keeps only a function's forward pass.
+            needs_plain_ops = self.differentiable and (forward_mode_active() or _is_exporting())
+            if a.is_cuda and not torch.version.hip and a.numel() and b.numel() and not needs_plain_ops:
                 return _HalfProduct.apply(a.flatten(0, 1), b.flatten(0, 1)).unflatten(0, a.shape[:2])
             return a.float() @ b.float()
         if a.dtype == torch.float32 and not _float32_is_exact(a.is_cuda):

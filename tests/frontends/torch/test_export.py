@@ -73,6 +73,16 @@ def test_a_scale_has_a_gradient_though_its_example_needed_none(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+def test_unfused_attention_in_bfloat16_keeps_its_gradients(strict, device):
+    def function(q, k, v):
+        return (tw.unfused_attention(q, k, v, causal=True),)
+
+    inputs = tuple(x.bfloat16() for x in qkv(device))
+    exported = torch.export.export(Call(function), inputs, strict=strict).module()
+    assert_close(with_gradients(exported, inputs), with_gradients(function, inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
 def test_batch_and_length_stay_dynamic_through_decompositions(strict, device, tmp_path):
     program = export_layer(device, strict).run_decompositions()
     assert torch.ops.twinattn.attention_forward.default in {node.target for node in program.graph.nodes}
