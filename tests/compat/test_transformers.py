@@ -131,6 +131,25 @@ def test_decoding_uses_the_cache_kernel(cache):
     assert not watcher.squares()
 
 
+@pytest.mark.parametrize("keeps_old_keys", [False, True])
+def test_a_step_that_sees_every_key_needs_no_lengths(keeps_old_keys, device):
+    model, inputs = tiny("gemma2", device, attn_logit_softcapping=None), padded("none", device)
+
+    def step():
+        # Without the configuration, a cache keeps the keys that have left the window.
+        cache = transformers.DynamicCache(config=None if keeps_old_keys else model.config)
+        ids = inputs["input_ids"]
+        model(ids[:, :-1], past_key_values=cache)
+        with Watcher() as watcher:
+            logits = model(ids[:, -1:], inputs["attention_mask"], past_key_values=cache).logits
+        return logits, watcher.ops
+
+    with torch.no_grad():
+        (want, _), (got, ops) = both(model, step)
+    assert_near(got, want)
+    assert ("twinattn::attention_with_cache" in ops) == keeps_old_keys
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_a_users_own_mask(dtype):
     model, ids = tiny("llama"), padded("none")["input_ids"]

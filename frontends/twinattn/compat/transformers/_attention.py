@@ -23,6 +23,7 @@ from twinattn.torch._checks import known
 
 # These would change the result. Models also forward many keywords that are not meant for attention.
 _UNSUPPORTED = ("head_mask", "indices", "block_indices", "sinks", "block_table")
+_NOT_IN_A_SHORT_STEP = frozenset((*_UNSUPPORTED, "write_index"))
 # These run over a frame's codebooks, and over patches of bytes.
 _NOT_OVER_TOKENS = ("csm_depth_decoder_model", "blt_global_transformer")
 
@@ -130,23 +131,24 @@ def attention_forward(
 
     As in eager attention a mask says everything: `is_causal` and `sliding_window` count only without one.
     """
-    batching = "write_index" in others
-    attention_mask = with_selection(module, attention_mask, key, others)
-    for name in others:
-        if name in _UNSUPPORTED and others[name] is not None and not (batching and name == "block_table"):
-            raise ValueError(f"twinattn: {name} is not supported, got {type(others[name]).__name__}")
     # A short step's time is all on the host, and this is the route with the least Python.
     if (
         isinstance(attention_mask, Visibility)
         and attention_mask.is_short_step
         and attention_mask.tensor is s_aux is position_bias is cu_seq_lens_q is cu_seq_lens_k is None
-        and not (batching or softcap or dropout or output_attentions or deterministic)
+        and not (softcap or dropout or output_attentions or deterministic)
+        and _NOT_IN_A_SHORT_STEP.isdisjoint(others)
         and query.shape[2] == 1
         and key.shape[2] == attention_mask.shape[3]
         and not _records_weights(module)
     ):
         out = scaled_dot_product_attention(query, key, value, scale=scaling, enable_gqa=True)
         return out.transpose(1, 2), None
+    batching = "write_index" in others
+    attention_mask = with_selection(module, attention_mask, key, others)
+    for name in others:
+        if name in _UNSUPPORTED and others[name] is not None and not (batching and name == "block_table"):
+            raise ValueError(f"twinattn: {name} is not supported, got {type(others[name]).__name__}")
     selects = isinstance(attention_mask, Visibility) and attention_mask.indices is not None
     scores: Options = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux}
     # The mask then keeps the requests apart. A layer that passes the cache on has not gathered its keys.

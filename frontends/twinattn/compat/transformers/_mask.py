@@ -14,8 +14,8 @@ from twinattn.torch._checks import known
 
 # Up to here a step is decoding (or checking a draft), which the cache kernel splits along the keys.
 _MOST_DECODED_TOKENS = 16
-# A step that reads no more keys than this in all waits for the host, not for the kernel. On a GPU, so
-# does any step of one sequence.
+# A step that reads no more keys than this in all waits for the host, not for the kernel. On a GPU the
+# drop-in splits the keys as the cache kernel does, so there every step counts as short.
 _MOST_KEYS_IN_A_SHORT_STEP = 2048
 
 _CAUSAL = Pattern(right=0)
@@ -130,11 +130,12 @@ def describe_mask(**call: Any) -> Visibility | Tensor:
         seen.window = (pattern.left, pattern.right)
     padding = None if padding is None else padding.bool()
     flags = None if padding is None else _on_host(padding)
-    growing = pattern is _CAUSAL and not isinstance(offset, Tensor) and not torch.compiler.is_compiling()
-    if growing and queries == 1 and offset == keys - 1:
-        short = batch * keys <= _MOST_KEYS_IN_A_SHORT_STEP or (batch == 1 and seen.device.type == "cuda")
+    growing = skippable and not isinstance(offset, Tensor) and not torch.compiler.is_compiling()
+    if growing and queries == 1 and offset == keys - 1 and pattern.segments is None:
+        in_window = pattern.left is None or pattern.left >= offset
+        short = seen.device.type == "cuda" or batch * keys <= _MOST_KEYS_IN_A_SHORT_STEP
         covered = flags is not None and flags.shape[1] >= first_key + keys and _all(flags)
-        if short and (padding is None or covered):
+        if in_window and short and (padding is None or covered):
             seen.is_short_step = True
             return seen
     _place_queries(seen, offset)
