@@ -4,9 +4,11 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "bindings/pytorch.h"
+#include "bindings/pytorch_host.h"
 #include "bindings/xla.h"
 #include "kernels/core/error.h"
 #include "kernels/core/overlap.h"
@@ -54,13 +56,15 @@ int read_tensor(nb::handle object, Origin origin, Tensor& tensor) {
   return device;
 }
 
-void read_tensors(std::string_view op, const nb::dict& tensors, Origin origin, int device,
+// All of a call's tensors must be on `device`. The first one sets it, if nothing has.
+void read_tensors(std::string_view op, const nb::dict& tensors, Origin origin, std::optional<int>& device,
                   Arguments& arguments) try {
   for (auto [name, object] : tensors) {
     if (object.is_none()) continue;
     Tensor& tensor = arguments.add_tensor(nb::cast<std::string_view>(name));
     const int found_on = read_tensor(object, origin, tensor);
-    require(found_on == device, tensor.name, " must be on device ", device, ", got ", found_on);
+    if (!device) device = found_on;
+    require(found_on == device, tensor.name, " must be on device ", *device, ", got ", found_on);
   }
 } catch (const Error& error) {
   fail(error.fault(), op, ": ", error.what());
@@ -77,19 +81,19 @@ Platform platform_of(int code) {
   return Platform(code);
 }
 
-// `allocate(bytes)` returns a tensor for the scratch.
 void run(std::string_view op, const nb::dict& tensors, const nb::dict& results, const nb::dict& numbers,
-         int platform, int device, uintptr_t stream, int threads, nb::handle allocate) {
+         const nb::tuple& host) {
   Arguments arguments;
+  std::optional<int> device;
   read_tensors(op, tensors, Origin::caller, device, arguments);
   read_tensors(op, results, Origin::fresh, device, arguments);
   read_numbers(numbers, arguments);
-  const Context context{platform_of(platform), device, reinterpret_cast<void*>(stream), std::max(threads, 1)};
+  const Context context = pytorch::context_of(host, device.value_or(-1));
   // Freeing it on return is safe: PyTorch's allocator reuses it only for later work on this stream.
   nb::object owner;
   Tensor scratch{};
   if (const size_t bytes = scratch_bytes(op, arguments, context)) {
-    owner = allocate(bytes);
+    owner = pytorch::empty_bytes(host, context.device, int64_t(bytes));
     read_tensor(owner, Origin::fresh, scratch);
   }
   const nb::gil_scoped_release released;
@@ -100,16 +104,11 @@ void run(std::string_view op, const nb::dict& tensors, const nb::dict& results, 
 size_t scratch_for_any_device(std::string_view op, const nb::dict& tensors, const nb::dict& numbers,
                               int platform, int threads) {
   Arguments arguments;
-  read_tensors(op, tensors, Origin::caller, Context::kAnyDevice, arguments);
+  std::optional<int> device = Context::kAnyDevice;
+  read_tensors(op, tensors, Origin::caller, device, arguments);
   read_numbers(numbers, arguments);
   return scratch_bytes(op, arguments,
                        {platform_of(platform), Context::kAnyDevice, nullptr, std::max(threads, 1)});
-}
-
-nb::tuple tuple_of(const int64_t* values, int count) {
-  nb::list list;
-  for (int index = 0; index < count; ++index) list.append(values[index]);
-  return nb::tuple(list);
 }
 
 nb::tuple describe(std::string_view name, nb::handle object) {
@@ -117,7 +116,8 @@ nb::tuple describe(std::string_view name, nb::handle object) {
   tensor.name = name;
   const int device = read_tensor(object, Origin::caller, tensor);
   return nb::make_tuple(reinterpret_cast<uintptr_t>(tensor.data), int(tensor.dtype), device,
-                        tuple_of(tensor.shape, tensor.rank), tuple_of(tensor.strides, tensor.rank));
+                        pytorch::tuple_of(tensor.shape, tensor.rank),
+                        pytorch::tuple_of(tensor.strides, tensor.rank));
 }
 
 // The pairs of names whose tensors share memory, and of which the first is in `written`.
@@ -141,6 +141,25 @@ nb::list overlapping(const nb::dict& tensors, const nb::tuple& written) {
     }
   }
   return pairs;
+}
+
+// In Python these two loops take microseconds.
+nb::dict by_name(const nb::tuple& names, const nb::tuple& values) {
+  nb::dict named;
+  for (size_t place = 0; place < std::min(names.size(), values.size()); ++place) {
+    const nb::handle value = values[place];
+    if (!value.is_none()) named[names[place]] = value;
+  }
+  return named;
+}
+
+bool all_of_types(const nb::dict& values, const nb::tuple& types) {
+  for (auto [name, value] : values) {
+    bool found = false;
+    for (nb::handle type : types) found = found || type.is(value.type());
+    if (!found) return false;
+  }
+  return true;
 }
 
 template <size_t N>
@@ -211,6 +230,10 @@ NB_MODULE(_native, module) {
   module.attr("SUPPORT") = support_table();
 
   module.def("run", run);
+  module.def("empty_like", pytorch::empty_like, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none());
+  module.def("named", by_name);
+  module.def("all_of_types", all_of_types);
   module.def("describe", describe);
   module.def("overlapping", overlapping);
   module.def("scratch_bytes", scratch_for_any_device);

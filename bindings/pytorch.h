@@ -1,4 +1,4 @@
-// Reads PyTorch's tensors without libtorch, through DLPack's C exchange table and three Python methods.
+// Reads PyTorch's tensors without libtorch, through DLPack's C exchange table and four Python methods.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -49,40 +49,75 @@ inline DType dtype_of(nb::handle object, nb::dlpack::dtype dtype, std::string_vi
   fail(Fault::runtime, tensor.name, " does not hold its values in the memory of a CPU or a GPU");
 }
 
-// Fills in `tensor`, and returns its GPU's index, or -1 on the CPU.
-inline int read_view(nb::handle object, Tensor& tensor) {
-  constexpr int kCpu = 1, kCuda = 2, kRocm = 10;
+inline nb::dlpack::dltensor export_view(nb::handle object, const Tensor& tensor) {
   nb::dlpack::dltensor view;
   if (exchange_table(object).export_view(object.ptr(), &view)) {
     PyErr_Clear();
     refuse_lazy(tensor);
   }
+  return view;
+}
+
+// Fills in `tensor`'s shape and strides, and returns its GPU's index, or -1 on the CPU.
+inline int read_layout(const nb::dlpack::dltensor& view, Tensor& tensor) {
+  constexpr int kCpu = 1, kCuda = 2, kRocm = 10;
   const int place = view.device.device_type;
   if (place != kCpu && place != kCuda && place != kRocm) refuse_lazy(tensor);
   require(view.ndim <= kMaxRank, tensor.name, " must have at most ", kMaxRank, " axes, got ", view.ndim);
-  tensor.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) + view.byte_offset);
-  tensor.dtype = dtype_of(object, view.dtype, tensor.name);
   tensor.rank = view.ndim;
   std::copy_n(view.shape, view.ndim, tensor.shape);
   std::copy_n(view.strides, view.ndim, tensor.strides);
   return place == kCpu ? -1 : view.device.device_id;
 }
 
+// The same, with its address and type.
+inline int read_view(nb::handle object, Tensor& tensor) {
+  const nb::dlpack::dltensor view = export_view(object, tensor);
+  const int device = read_layout(view, tensor);
+  tensor.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) + view.byte_offset);
+  tensor.dtype = dtype_of(object, view.dtype, tensor.name);
+  return device;
+}
+
+inline nb::tuple tuple_of(const int64_t* values, int count) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(count));
+  if (!tuple.is_valid()) nb::raise_python_error();
+  for (int index = 0; index < count; ++index)
+    PyTuple_SetItem(tuple.ptr(), index, nb::int_(values[index]).release().ptr());
+  return tuple;
+}
+
+struct Methods {
+  nb::handle is_neg, storage_offset, untyped_storage, nbytes;
+};
+
+// Looking a method up on each tensor takes as long as calling it.
+inline const Methods& methods() {
+  // Importing may release the GIL, so it must not run under the lock of a static's initialiser.
+  static Methods found;
+  if (!found.nbytes) {
+    const nb::module_ torch = nb::module_::import_("torch");
+    auto method = [&](const char* type, const char* name) {
+      return nb::getattr(torch.attr(type), name).release();
+    };
+    found = {method("Tensor", "is_neg"), method("Tensor", "storage_offset"),
+             method("Tensor", "untyped_storage"), method("UntypedStorage", "nbytes")};
+  }
+  return found;
+}
+
 // DLPack does not say whether a view is negated lazily, or whether its storage was freed, as FSDP does.
 inline void check_memory(nb::handle object, const Tensor& tensor) {
-  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg"),
-                          storage_offset = PyUnicode_InternFromString("storage_offset"),
-                          untyped_storage = PyUnicode_InternFromString("untyped_storage"),
-                          nbytes = PyUnicode_InternFromString("nbytes");
+  const auto& [is_neg, storage_offset, untyped_storage, nbytes] = methods();
   if (tensor.size() == 0) return;
-  const int64_t unit = size_of(tensor.dtype), offset = nb::cast<int64_t>(object.attr(storage_offset)());
+  const int64_t unit = size_of(tensor.dtype), offset = nb::cast<int64_t>(storage_offset(object));
   int64_t end = offset + 1;
   for (int axis = 0; axis < tensor.rank; ++axis) end += (tensor.shape[axis] - 1) * tensor.strides[axis];
-  const auto held = nb::cast<int64_t>(object.attr(untyped_storage)().attr(nbytes)());
+  const auto held = nb::cast<int64_t>(nbytes(untyped_storage(object)));
   require(end * unit <= held, tensor.name, " of shape ", tensor, " has no memory: it needs ", end * unit,
           " bytes of a storage that holds ", held);
   const bool has_address = reinterpret_cast<intptr_t>(tensor.data) != offset * unit;
-  if (!has_address || object.attr(is_neg)().is(Py_True)) refuse_lazy(tensor);
+  if (!has_address || is_neg(object).is(Py_True)) refuse_lazy(tensor);
 }
 
 }  // namespace twinattn::pytorch

@@ -1,10 +1,12 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 # (address, code in DTYPES, device index, shape, strides in elements)
 _Description = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
 # A PyTorch tensor, or a description.
 _Tensor = Any
+# `Host` in torch/_launch.py.
+_Host = tuple[Any, ...]
 
 class _Support(TypedDict):
     dtypes: tuple[str, ...]
@@ -23,13 +25,14 @@ def run(
     tensors: Mapping[str, _Tensor | None],
     results: Mapping[str, _Tensor],
     numbers: Mapping[str, float | None],
-    platform: int,
-    device: int,
-    stream: int,
-    threads: int,
-    allocate: Callable[[int], _Tensor],
+    host: _Host,
     /,
 ) -> None: ...
+def empty_like(
+    host: _Host, like: _Tensor, keeps_order: bool, features: int | None, dtype: Any, /
+) -> _Tensor: ...
+def named(names: tuple[str, ...], values: tuple[_Tensor | None, ...], /) -> dict[str, _Tensor]: ...
+def all_of_types(values: Mapping[str, Any], types: tuple[type, ...], /) -> bool: ...
 def describe(name: str, tensor: _Tensor, /) -> _Description: ...
 def overlapping(tensors: Mapping[str, _Tensor], written: tuple[str, ...], /) -> list[tuple[str, str]]: ...
 def scratch_bytes(

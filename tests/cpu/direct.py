@@ -18,11 +18,13 @@ def _describe(a):
 def _run(op, arrays, threads):
     views, kept = {name: _describe(array) for name, array in arrays.items()}, []
 
-    def allocate(size):
-        kept.append(np.empty(size, np.uint8))
+    def empty(shape, strides, dtype):
+        kept.append(np.empty(shape, dtype))
         return _describe(kept[-1])
 
-    _native.run(op, views, {}, {"causal": 1}, _native.PLATFORMS.index("cpu"), -1, 0, threads, allocate)
+    # A `Host` of twinattn/torch/_launch.py, with no GPU.
+    host = (empty, None, None, None, None, lambda: threads, None, np.uint8)
+    _native.run(op, views, {}, {"causal": 1}, host)
 
 
 def out_and_gradients(threads, tokens=500):

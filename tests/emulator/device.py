@@ -53,7 +53,7 @@ def with_source_lines(library, fault):
     return re.sub(r"( @[0-9a-f]+)+", lambda stack: place(stack[0]), fault.decode())
 
 
-def _run(library, op, tensors, numbers, platform, device, stream, threads, scratch, capacity):
+def _run(library, op, tensors, numbers, scratch, capacity):
     names = {name: name.encode() for name in (*tensors, *numbers)}
     for name, view in tensors.items():
         if view is not None:

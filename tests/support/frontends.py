@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 from tests.support.dtypes import BFLOAT16, FLOAT8, FLOAT64
+from twinattn import _native
 
 NAMES = ("torch", "jax")
 # PyTorch exchanges these with NumPy only as integers.
@@ -90,7 +91,18 @@ class Torch(Frontend):
 
         allocators = {torch: ["empty", "empty_like", "empty_strided"]}
         allocators[torch.Tensor] = ["new_empty", "new_empty_strided"]
+        allocators[_native] = ["empty_like"]
+        run = _native.run
+
+        def run_on_poisoned_scratch(*arguments):
+            *call, host = arguments
+            quick = {
+                name: poisoning(getattr(host, name)) for name in ("empty_on_cpu", "empty_on_current_gpu")
+            }
+            run(*call, host._replace(**quick))
+
         with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(_native, "run", run_on_poisoned_scratch))
             for owner, names in allocators.items():
                 for name in names:
                     stack.enter_context(mock.patch.object(owner, name, poisoning(getattr(owner, name))))

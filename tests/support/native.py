@@ -4,16 +4,15 @@ from twinattn import _native
 
 
 def taking_tensors(run):
-    """`run` takes (op, descriptions, numbers, platform, device, stream, threads, scratch, capacity).
+    """`run` takes (op, descriptions, numbers, scratch, capacity), all in the CPU's memory.
 
     It returns 0, or the bytes of scratch that it lacks.
     """
 
-    def adapted(op, tensors, results, numbers, platform, device, stream, threads, allocate):
+    def adapted(op, tensors, results, numbers, host):
         views = {name: _native.describe(f"{op}: {name}", t) for name, t in (tensors | results).items()}
-        call = (op, views, numbers, platform, device, stream, threads)
-        if size := run(*call, 0, 0):
-            scratch = allocate(size)
-            assert run(*call, scratch.data_ptr(), size) == 0
+        if size := run(op, views, numbers, 0, 0):
+            scratch = host.empty_on_cpu((size,), (1,), host.byte_type)
+            assert run(op, views, numbers, scratch.data_ptr(), size) == 0
 
     return adapted

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from twinattn import _native
 from twinattn._ops.attention import FORWARD, QKVPACKED_FORWARD
 from twinattn._ops.attention_checks import (
     Window,
@@ -17,13 +17,13 @@ from twinattn._ops.attention_checks import (
 )
 from twinattn._ops.op import Numbers
 from twinattn.torch._checks import TorchChecker, autocast, autocast_bias, autocasting
-from twinattn.torch._launch import Tensors
+from twinattn.torch._launch import HOST, Tensors
 from twinattn.torch._operator import Operator
 from twinattn.torch._trusting import trusting_first
 
 
 def _contiguous_like(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    return _native.empty_like(HOST, tensor, False, None, None)
 
 
 class AttentionOperator(Operator):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from twinattn import _native
 from twinattn._ops.algorithms.framework import Framework
 from twinattn._ops.derivatives import rule_of
 from twinattn._ops.op import Numbers, Op
@@ -31,15 +32,11 @@ def _picker(names: Sequence[str]) -> _Picker:
     return itemgetter(*names) if names else lambda values: ()
 
 
-def _present(names: Names, values: Optionals) -> Tensors:
-    return {name: value for name, value in zip(names, values, strict=False) if value is not None}
-
-
 class Node:
     """What the graph does for the calls of an op that have these inputs and want these results.
 
     A backward pass that nothing differentiates goes straight to `backward`. All else follows the op's rule.
-    Small calls wait for this code, so it uses plain loops: `zip` and `map` take microseconds to set up.
+    Small calls wait for this code, so it has no loops: even `zip` and `map` take microseconds to set up.
     """
 
     def __init__(
@@ -47,72 +44,59 @@ class Node:
     ) -> None:
         self.framework, self.op, self.backward, self.rule = framework, op, backward, rule_of(op)
         self.inputs, self.wanted = inputs, wanted
-        self.cotangents = list(enumerate(["d" + name for name in wanted]))
         if op.backward:
             self.shares_numbers = op.numbers.keys() <= op.backward.numbers.keys()
             self.computed = op.with_saved(wanted)
-            self.saved = [name for name in inputs + self.computed if op.backward.takes(name)]
+            self.saved = tuple(filter(op.backward.takes, inputs + self.computed))
             self.constants = [name for name in wanted if not op.backward.takes("d" + name)]
         else:
             results = self.rule.saved if self.rule else ()
             self.computed = (*wanted, *[name for name in results if name not in wanted])
-            self.saved, self.constants = [*inputs, *results] if self.rule else [], []
-        self.places = list(enumerate(self.saved))
+            self.saved, self.constants = (*inputs, *results) if self.rule else (), []
+        # What the backward op is given, and how many tensors it gets when no cotangent is missing.
+        self.given = (*self.saved, *["d" + name for name in wanted])
+        self.most_given = len({*self.given, *(op.backward.inputs if op.backward else ())})
         self.pick_saved, self.pick_wanted = _picker(self.saved), _picker(wanted)
         # By `needs_input_grad`: the results to ask of the backward op, and each argument's among them.
         self.requests: dict[tuple[bool, ...], tuple[Names, _Picker]] = {}
-
-    def save(self, ctx: Any, tensors: Tensors, results: Tensors, numbers: Numbers) -> None:
-        held = tensors | results
-        ctx.save_for_backward(*self.pick_saved(held))
-        if tangents_possible():
-            ctx.save_for_forward(*[held[name] for name in self.inputs + self.computed])
-        if self.constants:
-            ctx.mark_non_differentiable(*[results[name] for name in self.constants])
-        ctx.set_materialize_grads(False)
-        ctx.call = self, numbers
 
     def tangents(self, ctx: Any, numbers: Numbers, tangents: Optionals) -> Optionals:
         """One for each wanted result."""
         assert self.rule
         tensors = dict(zip(self.inputs + self.computed, ctx.saved_tensors, strict=True))
-        given = _present(self.inputs, tangents)
+        given = _native.named(self.inputs, tangents)
         found = self.rule.tangents(self.framework, tensors, numbers, given, self.wanted)
         missing = [name for name in self.wanted if name not in found and name not in self.constants]
         return tuple(
             map((found | {name: torch.zeros_like(tensors[name]) for name in missing}).get, self.wanted)
         )
 
-    def gradients(self, ctx: Any, numbers: Numbers, cotangents: Optionals) -> Optionals:
+    def gradients_by_rule(self, ctx: Any, numbers: Numbers, cotangents: Optionals) -> Optionals:
         """One for each argument of the function's `forward`."""
-        op, needs, saved = self.op.backward, ctx.needs_input_grad, ctx.saved_tensors
-        tensors = {}
-        for place, name in self.places:
-            tensors[name] = saved[place]
-        if self.rule and (op is None or torch.is_grad_enabled() or forward_mode_active()):
-            given = _present(self.wanted, cotangents)
-            found = self.rule.gradients(self.framework, tensors, numbers, given, self._needed(needs))
-            return None, *map(found.get, self.inputs)
-        if op is None or self.backward is None:
+        if self.rule is None:
             raise RuntimeError(self.op.no_derivative())
-        for place, name in self.cotangents:
-            if cotangents[place] is not None:
-                tensors[name] = cotangents[place]
-        if len(tensors) == len(saved):
-            return (None,) * len(needs)
-        for name in op.inputs:
+        tensors, given = _native.named(self.saved, ctx.saved_tensors), _native.named(self.wanted, cotangents)
+        needed = self._needed(ctx.needs_input_grad)
+        found = self.rule.gradients(self.framework, tensors, numbers, given, needed)
+        return None, *map(found.get, self.inputs)
+
+    def add_zeros(self, tensors: Tensors) -> bool:
+        """Stands in for the missing cotangents that the backward op requires, unless all are missing."""
+        assert self.op.backward
+        if len(tensors) == len(self.saved):
+            return False
+        for name in self.op.backward.inputs:
             if name not in tensors:
                 tensors[name] = torch.zeros_like(tensors[name[1:]])
-        wanted, pick = self.requests.get(needs) or self._request(op, needs)
-        numbers = numbers if self.shares_numbers else op.own_numbers(numbers)
-        return pick({**self.backward(tensors, numbers, wanted), "": None})
+        return True
 
     def _needed(self, needs: tuple[bool, ...]) -> list[str]:
         return [name for name, need in zip(self.inputs, needs[1:], strict=True) if need]
 
-    def _request(self, backward: Op, needs: tuple[bool, ...]) -> tuple[Names, _Picker]:
+    def request(self, needs: tuple[bool, ...]) -> tuple[Names, _Picker]:
+        assert self.op.backward
         needed = self._needed(needs)
-        wanted = backward.gradients_to_compute(needed)
+        wanted = self.op.backward.gradients_to_compute(needed)
         names = ["d" + name if name in needed and "d" + name in wanted else "" for name in self.inputs]
         request = self.requests[needs] = wanted, _picker(["", *names])
         return request
@@ -125,13 +109,27 @@ _Call = tuple[Node, Run, Tensors, Numbers]
 def _forward(ctx: Any, call: _Call, *_: Tensor) -> tuple[Tensor, ...]:
     node, run, tensors, numbers = call
     results = run(tensors, numbers, node.computed)
-    node.save(ctx, tensors, results, numbers)
+    held = tensors | results
+    ctx.save_for_backward(*node.pick_saved(held))
+    if tangents_possible():
+        ctx.save_for_forward(*[held[name] for name in node.inputs + node.computed])
+    if node.constants:
+        ctx.mark_non_differentiable(*[results[name] for name in node.constants])
+    ctx.set_materialize_grads(False)
+    ctx.call = node, numbers
     return node.pick_wanted(results)
 
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> Optionals:
     node, numbers = ctx.call
-    return node.gradients(ctx, numbers, cotangents)
+    if node.backward is None or (node.rule and (torch.is_grad_enabled() or forward_mode_active())):
+        return node.gradients_by_rule(ctx, numbers, cotangents)
+    tensors, needs = _native.named(node.given, ctx.saved_tensors + cotangents), ctx.needs_input_grad
+    if len(tensors) != node.most_given and not node.add_zeros(tensors):
+        return (None,) * len(needs)
+    wanted, pick = node.requests.get(needs) or node.request(needs)
+    numbers = numbers if node.shares_numbers else node.op.backward.own_numbers(numbers)
+    return pick({**node.backward(tensors, numbers, wanted), "": None})
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Optionals:
@@ -165,7 +163,8 @@ class TwinattnOpAtAllLevels(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         node, _, _, numbers = inputs[0]()
         tensors = dict(zip(node.inputs, inputs[1:], strict=True))
-        node.save(ctx, tensors, dict(zip(node.computed, output, strict=True)), numbers)
+        results = dict(zip(node.computed, output, strict=True))
+        _forward(ctx, (node, lambda *_: results, tensors, numbers))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], call: Any, *values: Tensor) -> tuple[Any, Any]:

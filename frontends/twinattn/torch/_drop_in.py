@@ -1,12 +1,12 @@
 """`torch.nn.functional.scaled_dot_product_attention`, on our kernels."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from twinattn import _native
 from twinattn._ops.attention import FORWARD, LAYOUTS
 from twinattn._ops.checks import FLOATS, dtype_of
 from twinattn._ops.op import Numbers
@@ -15,7 +15,7 @@ from twinattn.torch._autograd import record
 from twinattn.torch._checks import TorchChecker, autocast, autocasting, draw_seed, known, plain_number
 from twinattn.torch._eager import ORDINARY_TYPES, REFUSALS, is_observed
 from twinattn.torch._jagged import jagged_attention
-from twinattn.torch._launch import Tensors
+from twinattn.torch._launch import HOST, Names, Tensors
 from twinattn.torch._operator import Operator
 from twinattn.torch._overloads import LIBRARY
 
@@ -24,31 +24,28 @@ _FP8 = torch.float8_e4m3fn  # `attention` takes it, and PyTorch's function does 
 _HEADS_FIRST = LAYOUTS.index("bhsd")
 
 
-def _empty_rows(like: Tensor, features: int | None = None) -> Tensor:
-    """(B, H, S, features). If `like` lies token by token, so does this: merging its heads needs no copy."""
-    if features is None and like.is_contiguous():
-        return torch.empty_like(like)
-    (batch, heads, tokens, own_features), strides = like.shape, like.stride()
-    size = own_features if features is None else features
-    by_head, by_token = (size, heads * size) if strides[1] < strides[2] else (tokens * size, size)
-    return like.new_empty_strided((batch, heads, tokens, size), (heads * tokens * size, by_head, by_token, 1))
-
-
 class _DropInOperator(Operator):
-    """Lays results out as their inputs are, which through the dispatcher takes four transposes."""
+    """Lays results out as their inputs are, which through the dispatcher takes four transposes.
 
-    def empty_results(self, tensors: Tensors, numbers: Numbers, wanted: Sequence[str]) -> Tensors:
-        q = tensors["q"]
+    If q lies token by token, so does the output, and merging its heads needs no copy.
+    """
+
+    def run(self, tensors: Tensors, numbers: Numbers, wanted: Names) -> Tensors:
+        q, v, empty_like = tensors["q"], tensors["v"], _native.empty_like
         if self.written:
-            results = {"dq": _empty_rows(q), "dk": _empty_rows(tensors["k"]), "dv": _empty_rows(tensors["v"])}
+            results = {
+                "dq": empty_like(HOST, q, True, None, None),
+                "dk": empty_like(HOST, tensors["k"], True, None, None),
+                "dv": empty_like(HOST, v, True, None, None),
+            }
             if "dbias" in wanted:
-                results["dbias"] = tensors["bias"].new_empty(tensors["bias"].shape)
-            return results
-        (batch, heads, tokens, size), value_size = q.shape, tensors["v"].shape[3]
-        results = {"out": _empty_rows(q, None if value_size == size else value_size)}
-        if "stats" in wanted:
-            real = torch.float64 if q.dtype is torch.float64 else torch.float32
-            results["stats"] = torch.empty(batch, heads, tokens, 2, dtype=real, device=q.device)
+                results["dbias"] = empty_like(HOST, tensors["bias"], False, None, None)
+        else:
+            results = {"out": empty_like(HOST, q, True, v.shape[3], None)}
+            if "stats" in wanted:
+                real = torch.float64 if q.dtype is torch.float64 else torch.float32
+                results["stats"] = empty_like(HOST, q, False, 2, real)
+        self.launch(tensors, results, numbers)
         return results
 
 
@@ -140,8 +137,7 @@ def _run_directly(
         or (mask is not None and mask.requires_grad)
     ):
         return record(_OPERATOR.node(tensors, ("out",)), _OPERATOR.run, tensors, numbers)[0]
-    value_size = value.shape[3]
-    out = _empty_rows(query, None if value_size == shape[3] else value_size)
+    out = _native.empty_like(HOST, query, True, value.shape[3], None)
     _OPERATOR.launch(tensors, {"out": out}, numbers)
     return out
 

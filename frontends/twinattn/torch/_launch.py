@@ -1,23 +1,57 @@
 """Runs a native op on real tensors: on the current stream, with PyTorch's memory, and with no wait."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from twinattn import _native
-from twinattn._ops.op import Numbers, Op, View, address_of
-from twinattn.torch._private import current_stream
+from twinattn._ops.op import Numbers, Op, Shape, View, address_of
+from twinattn.torch import _private
 
 Tensors = dict[str, Tensor]
 Names = tuple[str, ...]
 
 DTYPES = {name: getattr(torch, name) for name in _native.DTYPES}
-_CPU = _native.PLATFORMS.index("cpu")
 # PyTorch for ROCm calls its devices and streams "cuda" too.
 GPU_PLATFORM = _native.PLATFORMS.index("rocm" if torch.version.hip else "cuda")
+
+
+class Host(NamedTuple):
+    """What the native side asks of PyTorch. bindings/pytorch_host.h reads the fields in this order."""
+
+    empty_on_cpu: Callable[[Shape, Shape, torch.dtype], Tensor]
+    empty_on_current_gpu: Callable[[Shape, Shape, torch.dtype], Tensor]
+    empty_on_gpu: Callable[[Shape, Shape, torch.dtype, int], Tensor]
+    current_gpu: Callable[[], int]
+    current_stream: Callable[[int], int]
+    cpu_threads: Callable[[], int]
+    gpu_platform: int
+    byte_type: torch.dtype
+
+
+def _empty_on_cpu(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def _empty_on_gpu(shape: Shape, strides: Shape, dtype: torch.dtype, index: int | None = None) -> Tensor:
+    return torch.empty_strided(
+        shape, strides, dtype=dtype, device="cuda" if index is None else f"cuda:{index}"
+    )
+
+
+HOST = Host(
+    _private.empty_on_cpu or _empty_on_cpu,
+    _private.empty_on_current_gpu or _empty_on_gpu,
+    _empty_on_gpu,
+    _private.current_gpu,
+    _private.current_stream,
+    torch.get_num_threads,
+    GPU_PLATFORM,
+    torch.uint8,
+)
 
 
 def architecture_of(index: int) -> str:
@@ -26,12 +60,6 @@ def architecture_of(index: int) -> str:
         return "cpu"
     about = torch.cuda.get_device_properties(index)
     return about.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{about.major}{about.minor}"
-
-
-@cache
-def _scratch_allocator(index: int) -> Callable[[int], Tensor]:
-    device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
-    return partial(torch.empty, dtype=torch.uint8, device=device)
 
 
 @lru_cache(maxsize=1024)
@@ -63,26 +91,17 @@ class Launcher:
 
     def launch(self, tensors: Tensors, results: Tensors, numbers: Numbers) -> None:
         """Raises a `RuntimeError`, before it writes anything, if a tensor is lazy."""
-        lead = tensors[self.lead]
-        index = lead.get_device()
-        if lead.is_cuda:
-            platform, stream, threads = GPU_PLATFORM, current_stream(index), 1
-        elif index < 0:
-            platform, stream, threads = _CPU, 0, torch.get_num_threads()
-        else:
-            raise RuntimeError(f"{self.op.name}: has no kernels for the device {lead.device}")
         given, fresh = tensors, results
         if self.translates:
-            given, fresh, numbers = self._translated(tensors, results, numbers, index)
+            given, fresh, numbers = self._translated(tensors, results, numbers)
         if self.may_vary and torch.are_deterministic_algorithms_enabled():
             numbers = numbers | {"deterministic": True}
-        allocate = _scratch_allocator(index)
-        _native.run(self.native_name, given, fresh, numbers, platform, index, stream, threads, allocate)
+        _native.run(self.native_name, given, fresh, numbers, HOST)
         if self.written and not results:
             torch.autograd.graph.increment_version([tensors[n] for n in self.written if n in tensors])
 
     def _translated(
-        self, tensors: Tensors, results: Tensors, numbers: Numbers, index: int
+        self, tensors: Tensors, results: Tensors, numbers: Numbers
     ) -> tuple[dict[str, Any], dict[str, Any], Numbers]:
         """The same three, as the native op takes them."""
         op = self.op
@@ -90,6 +109,7 @@ class Launcher:
         if op.program:
             described = [(name, _native.describe(name, t)) for name, t in (given | fresh).items()]
             views = tuple([(name, code, *layout) for name, (_, code, _, *layout) in described])
+            index = tensors[self.lead].get_device()
             # It stays in host memory, whatever the device.
             program = _program(op, views, tuple(numbers.items()), index)
             given["program"] = (

@@ -102,13 +102,10 @@ class Operator(Launcher):
 
     def run_directly(self, tensors: Tensors, numbers: Numbers, wanted: Names) -> Tensors | None:
         """For a call that nothing observes. Returns None if its tensors need the dispatcher all the same."""
-        may_record, recording = False, torch.is_grad_enabled()
-        for tensor in tensors.values():
-            if type(tensor) not in ORDINARY_TYPES:
-                return None
-            may_record = may_record or (recording and tensor.requires_grad)
+        if not _native.all_of_types(tensors, ORDINARY_TYPES):
+            return None
         try:
-            if may_record and self.needs_graph(tensors):
+            if torch.is_grad_enabled() and self.needs_graph(tensors):
                 recorded = record(self.node(tensors, wanted), self.run, tensors, numbers)
                 return {name: recorded[place] for place, name in enumerate(wanted)}
             return self.run(tensors, numbers, wanted)

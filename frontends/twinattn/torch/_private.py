@@ -72,6 +72,10 @@ autocasting = _find(
 current_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+current_gpu = _find("_C._cuda_getDevice", torch.cuda.current_device)
+# Inductor's allocators skip the dispatcher, which takes longer than they do. Without them, these are None.
+empty_on_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
+empty_on_current_gpu = _find("_C._dynamo.guards._empty_strided_cuda")
 # The public one imports Dynamo at once, which takes a second.
 disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
 

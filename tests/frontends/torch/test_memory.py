@@ -1,4 +1,4 @@
-"""Views that reach past their storage, and written tensors that share memory."""
+"""Views that reach past their storage, written tensors that share memory, and new tensors."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ import twinattn.torch as tw
 from tests.frontends.torch.calls import B, D, H, S, assert_same, integers, normal, qkv
 from tests.frontends.torch.test_ops import OPS, backward_arguments
 from twinattn import _native
+from twinattn.torch._launch import HOST
 
 
 def released(tensor, kept=0):
@@ -176,3 +177,16 @@ def test_a_gradient_shares_memory_with_nothing(device, name, other):
     arguments = backward_arguments(device)
     with pytest.raises(ValueError, match=f"{name} is written, so it must not share memory with {other}"):
         OPS.attention_backward(**arguments | {name: arguments[other]})
+
+
+@pytest.mark.parametrize("gpu_is_current", [True, False])
+def test_new_tensors_are_ordinary_and_on_their_inputs_device(device, gpu_is_current):
+    host = HOST if gpu_is_current else HOST._replace(current_gpu=lambda: -1)
+    like = normal(device, B, S, H, D).transpose(1, 2)[..., ::2]
+    in_order = _native.empty_like(host, like, True, None, None)
+    assert (in_order.shape, in_order.dtype) == (like.shape, like.dtype)
+    assert in_order.transpose(1, 2).is_contiguous()
+    changed = _native.empty_like(host, like, False, 2, torch.float64)
+    assert (changed.shape, changed.dtype) == ((B, H, S, 2), torch.float64) and changed.is_contiguous()
+    for tensor in (in_order, changed):
+        assert tensor.device == like.device and tensor.untyped_storage().resizable()

@@ -31,6 +31,7 @@ MISSING = {
     "torch._C._is_tracing torch._C._is_any_autocast_enabled torch._C._cuda_getCurrentRawStream "
     "torch.autograd.forward_ad._current_level "
     "torch.autograd.profiler._is_profiler_enabled",
+    "allocators": "torch._C._dynamo.guards._empty_strided_cpu torch._C._dynamo.guards._empty_strided_cuda",
     "single level": "torch._functorch.utils.enable_single_level_autograd_function",
 }
 

@@ -184,7 +184,11 @@ def test_the_cpus_scratch_is_linear_in_the_length():
         sizes, run = [], _native.run
 
         def noting_scratch(*arguments):
-            run(*arguments[:-1], lambda size: (sizes.append(size), arguments[-1](size))[1])
+            def empty(shape, *others):
+                sizes.append(shape[0])
+                return arguments[-1].empty_on_cpu(shape, *others)
+
+            run(*arguments[:-1], arguments[-1]._replace(empty_on_cpu=empty))
 
         with mock.patch.object(_native, "run", noting_scratch):
             with_gradients(attend, *inputs("cpu", tokens))
