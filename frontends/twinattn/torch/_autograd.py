@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from twinattn._ops.op import Numbers, Op
 from twinattn.torch import _private
 from twinattn.torch._batching import map_calls
 from twinattn.torch._launch import Names, Tensors
-from twinattn.torch._private import forward_mode_active, tangents_possible
+from twinattn.torch._private import forward_mode_active, is_observed, tangents_possible
 
 Run = Callable[[Tensors, Numbers, Names], Tensors]
 Optionals = tuple[Tensor | None, ...]
@@ -32,6 +32,13 @@ def _picker(names: Sequence[str]) -> _Picker:
     return itemgetter(*names) if names else lambda values: ()
 
 
+class Backward(Protocol):
+    """The two routes of an `Operator`."""
+
+    def run_directly(self, tensors: Tensors, numbers: Numbers, wanted: Names) -> Tensors | None: ...
+    def dispatch(self, tensors: Tensors, numbers: Numbers, wanted: Names) -> Tensors: ...
+
+
 class Node:
     """What the graph does for the calls of an op that have these inputs and want these results.
 
@@ -40,7 +47,7 @@ class Node:
     """
 
     def __init__(
-        self, framework: Framework, op: Op, backward: Run | None, inputs: Names, wanted: Names
+        self, framework: Framework, op: Op, backward: Backward | None, inputs: Names, wanted: Names
     ) -> None:
         self.framework, self.op, self.backward, self.rule = framework, op, backward, rule_of(op)
         self.inputs, self.wanted = inputs, wanted
@@ -122,14 +129,18 @@ def _forward(ctx: Any, call: _Call, *_: Tensor) -> tuple[Tensor, ...]:
 
 def _backward(ctx: Any, *cotangents: Tensor | None) -> Optionals:
     node, numbers = ctx.call
-    if node.backward is None or (node.rule and (torch.is_grad_enabled() or forward_mode_active())):
+    backward, observed = node.backward, is_observed()
+    if backward is None or (node.rule and (torch.is_grad_enabled() or (observed and forward_mode_active()))):
         return node.gradients_by_rule(ctx, numbers, cotangents)
     tensors, needs = _native.named(node.given, ctx.saved_tensors + cotangents), ctx.needs_input_grad
     if len(tensors) != node.most_given and not node.add_zeros(tensors):
         return (None,) * len(needs)
     wanted, pick = node.requests.get(needs) or node.request(needs)
     numbers = numbers if node.shares_numbers else node.op.backward.own_numbers(numbers)
-    return pick({**node.backward(tensors, numbers, wanted), "": None})
+    results = None if observed else backward.run_directly(tensors, numbers, wanted)
+    if results is None:
+        results = backward.dispatch(tensors, numbers, wanted)
+    return pick({**results, "": None})
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Optionals:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -31,6 +31,11 @@ transforms_active = _find("_C._are_functorch_transforms_active", _perhaps)
 _dispatch_modes_active = _find("_C._len_torch_dispatch_stack", _perhaps)
 _is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _forward_ad: Any = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
+_compiler: Any = (
+    torch.compiler
+    if hasattr(torch.compiler, "_is_compiling_flag")
+    else SimpleNamespace(_is_compiling_flag=True)
+)
 _profiler: Any = (
     profiler if hasattr(profiler, "_is_profiler_enabled") else SimpleNamespace(_is_profiler_enabled=True)
 )
@@ -55,7 +60,8 @@ def tangents_possible(traced: bool = False) -> bool:
 def is_observed() -> bool:
     """Whether a tracer, mode, transform or profiler is active, which sees only what the dispatcher sees."""
     return (
-        is_compiling()
+        is_dynamo_compiling()
+        or _compiler._is_compiling_flag
         or transforms_active()
         or _dispatch_modes_active()
         or has_torch_function_unary(None)  # only a mode gives None one

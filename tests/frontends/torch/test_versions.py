@@ -29,7 +29,7 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-m", "not gpu", *sys.argv
 MISSING = {
     "state": "torch._C._are_functorch_transforms_active torch._C._len_torch_dispatch_stack "
     "torch._C._is_tracing torch._C._is_any_autocast_enabled torch._C._cuda_getCurrentRawStream "
-    "torch.autograd.forward_ad._current_level "
+    "torch.autograd.forward_ad._current_level torch.compiler._is_compiling_flag "
     "torch.autograd.profiler._is_profiler_enabled",
     "allocators": "torch._C._dynamo.guards._empty_strided_cpu torch._C._dynamo.guards._empty_strided_cuda",
     "single level": "torch._functorch.utils.enable_single_level_autograd_function",
