@@ -123,12 +123,12 @@ class ForwardConsumer {
     const bool has_weights = !kOpensItem || count_ > 0;
     float scores[kKeys / 2];
     shared_.k_pipe.wait(k_at_);
-    start_scores(scores);
-    start_values(has_weights);
-    ping_pong_.pass();
     const auto tile = shared_.steps[k_at_.stage];
+    start_scores(scores);
     const bool last = __any_sync(sm90::kAllLanes, tile.last);
     const bool clipped = __any_sync(sm90::kAllLanes, !whole_.covers(tile.first, tile.first + kKeys));
+    start_values(has_weights);
+    ping_pong_.pass();
 
     sm90::finish_products<1>(scores);
     if constexpr (!kGeneral) release_keys();
