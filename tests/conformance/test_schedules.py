@@ -411,6 +411,15 @@ def test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size):
         target.check(target.case(features, batch=many(target, 71), **sizes))
 
 
+@on(ON_HOPPER)
+@pytest.mark.parametrize(("features", "schedule"), [("causal", "many_passes"), ("plain", "one_pass")])
+def test_passes_of_a_small_call_with_large_heads(target, features, schedule):
+    with scheduled(target, schedule):
+        target.check(
+            target.case(features, batch=1, queries=450, keys=450, heads=2, kv_heads=1, head_size=104)
+        )
+
+
 def prefill(target, features, page_size, packed, **options):
     """Chunks of new tokens after cached ones. Packed, they stand among decoding steps and idle slots."""
     shape = target.shape(queries=150, heads=4, kv_heads=2)

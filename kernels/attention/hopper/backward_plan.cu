@@ -124,11 +124,13 @@ bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter) 
   const double unpadded = 2 * query_bytes(p, p.head_size);
   if (p.cu_seqlens_q) return bytes <= kMostPadding * unpadded;
   // Once the buffer outgrows L2, what counts is the keys that a typical query sees. The plain kernels for the
-  // largest heads then gain 9% from two passes at 512 of them.
+  // largest heads then gain 9% from two passes at 512 of them, and in a smaller call 8% at 256.
   constexpr int kCachedBytes = 32 << 20, kLargeHead = 96, kFewKeysOfLargeHeads = 576;
   const Typical typical(p);
-  const int few = p.head_size > kLargeHead && !p.is_general() ? kFewKeysOfLargeHeads : kFewKeys;
-  if (bytes > kCachedBytes && typical.keys_seen * typical.evenness <= few) return false;
+  const bool is_large = p.head_size > kLargeHead && !p.is_general();
+  const double seen = typical.keys_seen * typical.evenness;
+  if (bytes > kCachedBytes && seen <= (is_large ? kFewKeysOfLargeHeads : kFewKeys)) return false;
+  if (is_large && seen <= kFewKeys) return false;
   return p.kv_tokens > kFewKeys && bytes <= kMostPadding * std::max(unpadded, key_bytes(p));
 }
 
