@@ -16,6 +16,7 @@ enum class Computes { all, dk_dv, dq };
 
 struct BackwardArguments {
   TokenMap q, k, v, dout;
+  TokenMap dk, dv;  // where TMA stores them
   Params p;
   Gradients g;  // with a head for each part of an item
   Schedule schedule;
@@ -67,6 +68,20 @@ struct BackwardBlock {
   using KTile = sm90::Tile<T, kKeys, kHeadSize, kKeyPanel>;
   using VTile = sm90::Tile<T, kKeys, kValueSize, Tiling::panel(kValueSize)>;
   using DsTile = sm90::Tile<T, kQueries, kKeys>;
+  using GradientTile = sm90::Tile<T, 16, kHeadSize, Tiling::panel(kHeadSize)>;  // a warp's dk or dv
+  using DqShare = float4[kDqQueries / 8][32];                                   // a warp's
+  // The plain kernels store dk and dv by TMA. Where they have room, that is through tiles of their own.
+  static constexpr int kSmallMembers = 3072;  // bytes, for all that is not a tile
+  static constexpr int kRoom = sm90::kSharedBytes - kSmallMembers -
+                               kStages * (QTile::kBytes + DoutTile::kBytes) - KTile::kBytes - VTile::kBytes -
+                               (kAddsDq ? 2 * DsTile::kBytes + kConsumerWarps * int(sizeof(DqShare)) : 0);
+  static constexpr bool kHasRoom = kRoom >= kConsumerWarps * GradientTile::kBytes;
+  static constexpr bool kStoresByTma =
+      kHoldsKeys && !kGeneral && kHeadSize == kValueSize && kHeadSize <= 128 && (kAddsDq || kHasRoom);
+  // The single pass borrows memory the size of a share of dq, and if that is too little, a stage too.
+  static constexpr bool kSharesHoldBoth = kAddsDq && sizeof(DqShare) >= 2 * sizeof(GradientTile);
+  static constexpr bool kOwnsStaging = kStoresByTma && kHasRoom && !kSharesHoldBoth;
+  static constexpr bool kBorrowsStage = kStoresByTma && !kHasRoom && !kSharesHoldBoth;
   using Scores = ScoreTile<T, kHeld, kStreamedRows>;
   using Bias = BiasRing<T, kHeld, kHeldRows, kStreamedRows, kGeneral && kHeadSize <= 128 ? kStages : 0>;
   template <bool kPresent, class Member>
@@ -94,13 +109,18 @@ struct BackwardBlock {
   KTile k[kKeyStages];
   VTile v[kKeyStages];
   Optional<kAddsDq, DsTile> ds[2];
-  Bias bias;
-  alignas(128) Optional<kAddsDq, float4[kDqQueries / 8][32]> dq[kConsumerWarps];
+  Optional<kAddsDq, DqShare> dq[kConsumerWarps];
+  union {
+    Bias bias;
+    Optional<kOwnsStaging, GradientTile> staging[kConsumerWarps];
+  };
   Optional<kPaired, float4[kQueries / 8][32]> factors[kConsumerWarps / 2];  // from DvConsumer to DkConsumer
   Optional<kHoldsKeys, RowTerms<kStreamedRows>> terms[kStages];
   sm90::Pipe<1> held_pipe, factor_pipe;
+  sm90::Pipe<1> v_pipe;  // the single pass is done with v long before k, which then has `held_pipe` to itself
   sm90::Pipe<kStages> pipe;  // for the operand of the scores; dP's comes by `dp_operand_loaded`
   sm90::Barrier dp_operand_loaded[kStages], ds_stored[2];
+  sm90::Barrier first_cleared;  // dq, for the block's first item
   StepNote notes[kStages];
   sm90::Pipe<2> dq_pipe;  // a stage for each warpgroup
   DqNote dq_notes[2];
@@ -108,7 +128,8 @@ struct BackwardBlock {
   ItemRing<PassItem> items;
   HeadTerms streamed_head;
   Scaling scaling;
-  int ending;  // the block has no further item
+  Optional<kMayKeepDq, uint32_t[32]> sink;  // for sm90::prefetch_sector
+  int ending;                               // the block has no further item
 };
 
 }  // namespace twinattn::attention::hopper

@@ -4,6 +4,7 @@
 #include "kernels/attention/hopper/dq_adder.h"
 #include "kernels/attention/hopper/score_gradient.h"
 #include "kernels/attention/hopper/store.h"
+#include "kernels/gpu/sm90/ptx/overlap.h"
 
 // The warps that compute a backward pass. Each owns 16 of the held rows.
 namespace twinattn::attention::hopper {
@@ -16,6 +17,8 @@ class BackwardWarp {
   using Tiling = typename Block::Tiling;
   using Values = float[Block::kStreamedRows / 2];
   using Pairs = uint32_t[Block::kStreamedRows / 4];
+  // With nothing else to hold them apart, the warpgroups would take their exponentials at the same time.
+  static constexpr bool kPassesLate = Tiling::kDelaysDq;
 
   TWINATTN_DEVICE BackwardWarp(const BackwardArguments& a, Block& shared, int warp)
       : a_(a),
@@ -30,6 +33,7 @@ class BackwardWarp {
   template <class Open, class Step, class Store>
   TWINATTN_DEVICE void each_item(Open open, Step step, Store store) {
     for (uint32_t count = 0;; ++count) {
+      if (Block::kAddsDq) shared_.v_pipe.wait({0, count % 2});
       shared_.held_pipe.wait({0, count % 2});
       const auto& item = shared_.items[count];
       const int first = sm90::uniform(item.first);
@@ -71,7 +75,7 @@ class BackwardWarp {
     start_scores();
     shared_.dp_operand_loaded[at_.stage].wait(at_.parity);
     start_dp();
-    ping_pong_.pass();
+    if (!kPassesLate) ping_pong_.pass();
 
     const bool last = is_last();
     with_rule(item, make_terms(), [&](const auto& rule, const auto&... features) {
@@ -84,6 +88,7 @@ class BackwardWarp {
         sm90::pin(scores);
         if (Tiling::kFences) shared_.fence();
         sm90::finish_products<0>(dp);
+        if (kPassesLate) ping_pong_.pass();
         rule.differentiate(scores, dp);
       }
     });
@@ -92,6 +97,13 @@ class BackwardWarp {
 
   // Lets the next item's rows be loaded.
   TWINATTN_DEVICE void release_held() const { shared_.held_pipe.release({}); }
+
+  // Unlike an `if` round release(), this takes no jump.
+  template <int kStages>
+  static TWINATTN_DEVICE void release_if(bool wanted, sm90::Pipe<kStages>& pipe, uint32_t stage = 0) {
+    __syncwarp();
+    if (sm90::elect_one() & wanted) pipe.empty[stage].arrive();
+  }
 
   TWINATTN_DEVICE void store_ds(const typename Block::PassItem& item, const Pairs& ds) const {
     if (!a_.stored_ds.data) return;
@@ -112,7 +124,7 @@ class BackwardWarp {
     const int head = item.head * a_.schedule.parts + item.part;
     const Span span = Block::kHoldsKeys ? item.keys(head) : item.queries(head);
     const int first = item.first + first_row();
-    if (a_.schedule.parts > 1)
+    if (Block::kStoresByTma || a_.schedule.parts > 1)  // TMA stores all but parts
       return store_unrounded(RowPointers<float>::in_span(tensor, span, first), features, values, scale);
     store_directly(RowPointers<T>::in_span(tensor, span, first), features, values, {scale, scale});
   }
@@ -189,13 +201,15 @@ class KeyConsumer : protected BackwardWarp<Block> {
   using Base = BackwardWarp<Block>;
   using Base::a_, Base::at_, Base::shared_;
   using Pairs = typename Base::Pairs;
+  using GradientTile = typename Block::GradientTile;
 
  public:
   TWINATTN_DEVICE KeyConsumer(const BackwardArguments& a, Block& shared, int warp) : Base(a, shared, warp) {}
 
   TWINATTN_DEVICE void run() {
     this->each_item([&](const Item&) { clear(); }, [&](const auto& item) { return step(item); },
-                    [&](const Item& item) { store_both(item); });
+                    [&](const Item& item) { close(item); });
+    await_stores();
   }
 
  protected:
@@ -224,18 +238,43 @@ class KeyConsumer : protected BackwardWarp<Block> {
     sm90::start_product(dk_, ds, sm90::columns_of(shared_.q[at_.stage]), true);
   }
   template <int kPending = 0>
-  TWINATTN_DEVICE void finish_step(Pairs& weights, Pairs& ds) {
+  TWINATTN_DEVICE void finish_step(Pairs& weights, Pairs& ds, bool keeps_stage = false) {
     sm90::finish_products<kPending>(weights, ds, dv_, dk_);
-    shared_.pipe.release(at_);
+    this->release_if(!keeps_stage, shared_.pipe, at_.stage);
     at_.advance();
   }
 
-  TWINATTN_DEVICE void store_both(const Item& item) const {
+  TWINATTN_DEVICE bool stores_by_tma() const { return Block::kStoresByTma && a_.schedule.parts == 1; }
+  TWINATTN_DEVICE void store_from_registers(const Item& item) const {
     this->store(item, a_.g.dv, a_.p.value_size, dv_, a_.p.dropout.keep_scale.narrow);
     this->store(item, a_.g.dk, a_.p.head_size, dk_, shared_.scaling.scale);
   }
+  TWINATTN_DEVICE void store_dv(const Item& item, GradientTile& tile) const {
+    store_through(tile, a_.dv, item, dv_, 1);
+  }
+  TWINATTN_DEVICE void store_dk(const Item& item, GradientTile& tile) const {
+    store_through(tile, a_.dk, item, dk_, shared_.scaling.scale);
+  }
+  // Until TMA has read the warp's tiles.
+  static TWINATTN_DEVICE void await_stores() {
+    if constexpr (Block::kStoresByTma) sm90::bulk_wait_read(), __syncwarp();
+  }
 
  private:
+  TWINATTN_DEVICE void store_through(GradientTile& tile, const TokenMap& map, const Item& item,
+                                     const float (&values)[Block::kHeadSize / 2], float scale) const {
+    const int lane = sm90::lane_index();
+#pragma unroll
+    for (int block = 0; block < Block::kHeadSize / 16; ++block) {
+      stage_block<typename Base::T>(tile.address(lane % 16, 16 * block + lane / 16 * 8), values + 8 * block,
+                                    {scale, scale});
+    }
+    sm90::fence_async_proxy();
+    __syncwarp();
+    if (sm90::elect_one()) map.store(tile, item.keys(item.head), item.first + this->first_row());
+    __syncwarp();
+  }
+
   TWINATTN_DEVICE bool step(const typename Block::PassItem& item) {
     Pairs weights, ds;
     const bool last = compute_operands(item, weights, ds);
@@ -247,16 +286,33 @@ class KeyConsumer : protected BackwardWarp<Block> {
     return last;
   }
 
+  TWINATTN_DEVICE void close(const Item& item) const {
+    if (!stores_by_tma()) return store_from_registers(item);
+    if constexpr (Block::kStoresByTma) {
+      auto& tile = shared_.staging[this->warp_];
+      await_stores();
+      store_dv(item, tile);
+      await_stores();
+      store_dk(item, tile);
+    }
+  }
+
   float dk_[Block::kHeadSize / 2], dv_[Block::kValueSize / 2];
 };
 
 // Computes each step's share of dq too, which needs both warpgroups' dS. The first warpgroup runs ahead, so
 // with kLateDq it computes its half one step late, and does not wait for the second.
+//
+// With dq's traffic ahead of them, dk and dv take more than a step to leave the multiprocessor. So they wait
+// for TMA in memory that the next item's first step does not need.
 template <class Block>
 class SinglePassConsumer : KeyConsumer<Block> {
   using Base = KeyConsumer<Block>;
+  using Base::a_, Base::at_, Base::shared_;
   using Pairs = typename Base::Pairs;
   using Dq = typename DqProduct<Block>::Values;
+  using GradientTile = typename Block::GradientTile;
+  static_assert(Block::kStages == 2);
 
  public:
   TWINATTN_DEVICE SinglePassConsumer(const BackwardArguments& a, Block& shared, int warp)
@@ -266,9 +322,12 @@ class SinglePassConsumer : KeyConsumer<Block> {
     this->each_item([&](const Item&) { this->clear(), is_first_ = true; },
                     [&](const Item& item) { return step(item); }, [&](const Item& item) { close(item); });
     dq_.stop();
+    this->await_stores();
   }
 
  private:
+  static constexpr int kEndBarrier = 3;  // after ping-pong's
+
   TWINATTN_DEVICE bool is_late() const { return Block::Tiling::kDelaysDq && this->warpgroup_ == 0; }
 
   TWINATTN_DEVICE bool step(const Item& item) {
@@ -277,53 +336,85 @@ class SinglePassConsumer : KeyConsumer<Block> {
     this->start_dv(weights);
     dq_.write(ds);
     if constexpr (Block::Tiling::kDelaysDq) {
-      add_dq_beside_dk(ds);
-      this->finish_step(weights, ds);
+      add_dq_beside_dk(ds, last);
+      this->finish_step(weights, ds, Block::kBorrowsStage && last);
     } else {
       const bool ends = last && this->warpgroup_ == 1;
-      const DqNote note{this->note().dq, ends ? this->a_.group_of(item) : DqNote::kGoesOn};
+      const DqNote note{this->note().dq, ends ? a_.group_of(item) : DqNote::kGoesOn};
       Dq dq;
       this->start_dk(ds);
       dq_.share();
+      release_early(last);
       dq_.start(dq);
-      this->template finish_step<1>(weights, ds);
+      this->template finish_step<1>(weights, ds, Block::kBorrowsStage && last);
       sm90::finish_products<0>(dq);
+      this->release_if(last, shared_.held_pipe);
+      this->await_stores();
       dq_.hand_over(dq, note);
     }
+    is_first_ = false;
     return last;
   }
 
-  TWINATTN_DEVICE void add_dq_beside_dk(Pairs& ds) {
+  TWINATTN_DEVICE void add_dq_beside_dk(Pairs& ds, bool last) {
     dq_.share();
-    float* const tile = is_late() ? owed_ : this->note().dq;
-    owed_ = this->note().dq;
+    release_early(last);
     if (is_late() && is_first_) {
       this->start_dk(ds);
+      owed_ = this->note().dq;
+      this->await_stores();
     } else {
       Dq dq;
       dq_.start(dq);
       this->start_dk(ds);
+      float* const tile = is_late() ? owed_ : this->note().dq;
+      owed_ = this->note().dq;
       sm90::finish_products<1>(dq);
+      this->release_if(last & !is_late(), shared_.held_pipe);
+      this->await_stores();
       dq_.hand_over(dq, {tile, DqNote::kGoesOn});
     }
-    is_first_ = false;
+  }
+
+  // Halfway through a step, the last is done with v, and the first with the stage that dv left from.
+  TWINATTN_DEVICE void release_early(bool last) {
+    this->release_if(last, shared_.v_pipe);
+    if constexpr (Block::kBorrowsStage) {
+      sm90::bulk_wait_read_older();
+      this->release_if(keeps_stage_, shared_.pipe, at_.stage ^ 1);
+      keeps_stage_ = last;
+    }
   }
 
   TWINATTN_DEVICE void close(const Item& item) {
-    if (!is_late()) this->release_held();
-    this->store_both(item);
-    if (!is_late()) return;
-    Dq dq;
-    dq_.start(dq);
-    sm90::finish_products<0>(dq);
-    const DqNote note{owed_, this->a_.group_of(item)};
-    this->release_held();
-    dq_.hand_over(dq, note);
+    if (is_late()) {
+      Dq dq;
+      dq_.start(dq);
+      sm90::finish_products<0>(dq);
+      const DqNote note{owed_, a_.group_of(item)};
+      this->release_held();
+      dq_.hand_over(dq, note);
+    }
+    if (!this->stores_by_tma()) return this->store_from_registers(item);
+    if constexpr (Block::kStoresByTma) store_by_tma(item);
+  }
+
+  TWINATTN_DEVICE void store_by_tma(const Item& item) {
+    if constexpr (Block::kOwnsStaging) this->store_dv(item, shared_.staging[this->warp_]);
+    sm90::named_barrier_wait(kEndBarrier, 2 * sm90::kWarpgroupThreads);
+    if constexpr (Block::kBorrowsStage) {
+      static_assert(4 * sizeof(GradientTile) <= sizeof(shared_.q[0]));
+      auto& stage = (this->warpgroup_ == 0 ? shared_.q : shared_.dout)[at_.stage ^ 1];
+      this->store_dv(item, reinterpret_cast<GradientTile*>(&stage)[this->warp_ % 4]);
+    }
+    GradientTile* const tiles = dq_.lend();
+    if constexpr (Block::kSharesHoldBoth) this->store_dv(item, tiles[1]);
+    this->store_dk(item, tiles[0]);
   }
 
   DqProduct<Block> dq_;
   float* owed_ = nullptr;  // the tile of the step before
-  bool is_first_;
+  bool is_first_, keeps_stage_ = false;
 };
 
 // Where dk and dv together outgrow a warpgroup's registers, two hold the same 64 keys. This one computes the

@@ -18,11 +18,13 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     for (const TokenMap* map : {&a.q, &a.k, &a.v, &a.dout}) sm90::prefetch_tensor_map(map->map);
     shared.items.init();
     shared.held_pipe.init(1, Block::kConsumerWarps);
+    shared.v_pipe.init(1, Block::kConsumerWarps);
     shared.factor_pipe.init(Block::kConsumerWarps / 2, Block::kConsumerWarps / 2);
     shared.pipe.init(1, Block::kConsumerWarps);
     for (sm90::Barrier& barrier : shared.dp_operand_loaded) barrier.init(1);
     for (sm90::Barrier& barrier : shared.ds_stored) barrier.init(Block::kConsumerWarps);
     shared.dq_pipe.init(Block::kConsumerWarps / 2, 1);
+    shared.first_cleared.init(1);
     shared.fence.init();
     shared.ending = false;
     sm90::fence_async_proxy();
@@ -36,7 +38,9 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     if (warp == 1) return BackwardStreamer<Block>(a, shared).run();
     if constexpr (Block::kAddsDq) {
       if (warp == 2) return add_up_dq(a, shared);
-      if (Block::kMayKeepDq && a.query_tiles.progress) DqKeeper<Block>(a).run(shared.ending);
+    }
+    if constexpr (Block::kMayKeepDq) {
+      if (a.query_tiles.progress) DqKeeper<Block>(a).run(shared);
     }
   } else {
     sm90::grow_registers<Block::kConsumerRegisters>();
@@ -64,8 +68,8 @@ void launch_backward(BackwardArguments& a, const PassesPlan& plan, Context& cont
   const int64_t streamed_tiles = kHoldsKeys ? int64_t(p.group) * ceil_div(p.q_tokens, Block::kQueries)
                                             : ceil_div(p.kv_tokens, Block::kKeys);
   const Stream stream{(kHoldsKeys ? row_bytes : row_bytes / p.group) / a.split.row_parts,
-                      fits_ring(streamed_tiles, Block::kStages), kHoldsKeys ? 1 : p.group,
-                      splits_lines(p.head_size)};
+                      !Block::kBorrowsStage && fits_ring(streamed_tiles, Block::kStages),
+                      kHoldsKeys ? 1 : p.group, splits_lines(p.head_size)};
   const Params sizes = a.stored_ds.data ? slice_sizes(p, a.stored_ds.groups) : p;
   a.schedule = make_schedule(sizes, {Block::kHeld, RowLayout::of_tokens(Block::kHeldRows), plan.filter},
                              kHoldsKeys ? sizes.kv_heads : sizes.heads, a.split.parts, stream, context);
@@ -76,6 +80,10 @@ void launch_backward(BackwardArguments& a, const PassesPlan& plan, Context& cont
   a.dout = make_token_map<typename Block::DoutTile>(p, Axis::queries, a.g.dout, p.value_size);
   a.k = make_token_map<typename Block::KTile>(p, Axis::keys, p.k, p.head_size);
   a.v = make_token_map<typename Block::VTile>(p, Axis::keys, p.v, p.value_size);
+  if (Block::kStoresByTma && a.split.parts == 1) {
+    a.dk = make_token_map<typename Block::GradientTile>(p, Axis::keys, a.g.dk, p.head_size);
+    a.dv = make_token_map<typename Block::GradientTile>(p, Axis::keys, a.g.dv, p.value_size);
+  }
   sm90::launch<backward_kernel<Block>>(context, a.schedule.blocks, Block::kThreads, sizeof(Block), a);
 }
 

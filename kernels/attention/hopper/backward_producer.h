@@ -20,11 +20,13 @@ class BackwardScheduler {
         [&](const PassItem& item, uint32_t count, bool exists) {
           if (exists && count > 0 && sm90::elect_one()) prefetch_held(item);
           __syncwarp();
-          if (Block::kMayKeepDq && exists && a_.query_tiles.progress)
-            DqKeeper<Block>(a_).await_cleared(a_.group_of(item));
-          sm90::Barrier& loaded = shared_.held_pipe.acquire({0, count % 2});
-          if (sm90::elect_one()) exists ? load_held(item, loaded) : loaded.arrive();
-          __syncwarp();
+          if constexpr (Block::kAddsDq) {
+            load_apart(item, count, exists);
+          } else {
+            sm90::Barrier& loaded = shared_.held_pipe.acquire({0, count % 2});
+            if (sm90::elect_one()) exists ? load_held(item, loaded) : loaded.arrive();
+            __syncwarp();
+          }
         });
     shared_.ending = true;
   }
@@ -97,6 +99,26 @@ class BackwardScheduler {
               [&](const TokenMap& map, auto& tile, Span span) { map.load(tile, span, item.first, loaded); });
   }
 
+  // An item starts when its dq is clear. The first would wait long for that, so only its additions do.
+  TWINATTN_DEVICE void load_apart(const Item& item, uint32_t count, bool exists) const {
+    auto await_cleared = [&] {
+      if (Block::kMayKeepDq && exists && a_.query_tiles.progress)
+        DqKeeper<Block>(a_).await_cleared(a_.group_of(item));
+    };
+    auto load = [&](sm90::Pipe<1>& pipe, const TokenMap& map, auto& tile) {
+      sm90::Barrier& loaded = pipe.acquire({0, count % 2});
+      if (sm90::elect_one()) {
+        loaded.arrive_expecting(exists ? sizeof(tile.bytes) : 0);
+        if (exists) map.load(tile, item.keys(item.head), item.first, loaded);
+      }
+      __syncwarp();
+    };
+    if (count > 0) await_cleared();
+    load(shared_.v_pipe, a_.v, shared_.v[0]);
+    load(shared_.held_pipe, a_.k, shared_.k[0]);
+    if (count == 0) await_cleared(), shared_.first_cleared.arrive_warp();
+  }
+
   const BackwardArguments& a_;
   Block& shared_;
 };
@@ -142,7 +164,8 @@ class BackwardStreamer {
       described_head_ = h;
       __syncwarp();
     }
-    const bool loads = !contents_.has(at_.stage, item.b, Block::kHoldsKeys ? h : item.kv_head, step.first);
+    const bool loads = Block::kBorrowsStage ||
+                       !contents_.has(at_.stage, item.b, Block::kHoldsKeys ? h : item.kv_head, step.first);
     sm90::Barrier& loaded = shared_.pipe.acquire(at_);
     const bool has_terms = Block::kHoldsKeys && step.first < item.sequence.q_length;
     if constexpr (Block::kHoldsKeys) {

@@ -64,6 +64,19 @@ class DqProduct {
     });
   }
 
+  // Memory that is the warp's from when all have finished an item, until it would next hand a share over. For
+  // the first warpgroup it is in the last dS, and for the second where its last share was.
+  TWINATTN_DEVICE typename Block::GradientTile* lend() const {
+    using Tile = typename Block::GradientTile;
+    constexpr int kBytes = sizeof(shared_.dq[0]);
+    static_assert(kBytes >= sizeof(Tile) && kBytes % alignof(Tile) == 0 &&
+                  4 * kBytes <= sizeof(shared_.ds[0]));
+    const int warp = sm90::uniform(threadIdx.x / 32) - 4;
+    if (warp < 4) return reinterpret_cast<Tile*>(shared_.ds[writing_ ^ 1].bytes + warp * kBytes);
+    shared_.dq_pipe.acquire(staging_);
+    return reinterpret_cast<Tile*>(shared_.dq[warp]);
+  }
+
   TWINATTN_DEVICE void stop() {
     send({nullptr, DqNote::kStop}, [] {});
   }
@@ -87,6 +100,7 @@ class DqProduct {
 // The producer warp's side. It takes the warpgroups' halves in the order in which they come.
 template <class Block>
 TWINATTN_DEVICE void add_up_dq(const BackwardArguments& a, Block& shared) {
+  shared.first_cleared.wait(0);
   for (sm90::Cursor<2> turn;; turn.advance()) {
     const sm90::Cursor<2> at{turn.stage ^ Block::Tiling::kDelaysDq, turn.parity};
     shared.dq_pipe.wait(at);
@@ -104,10 +118,10 @@ TWINATTN_DEVICE void add_up_dq(const BackwardArguments& a, Block& shared) {
                          sizeof(shared.dq[0]));
       }
       sm90::bulk_commit();
-      reports ? sm90::bulk_wait() : sm90::bulk_wait_read();
+      sm90::bulk_wait_read();
     }
     shared.dq_pipe.release(at);
-    if (reports) DqKeeper<Block>(a).report_added(ends);
+    if (reports) sm90::bulk_wait(), DqKeeper<Block>(a).report_added(ends);
   }
 }
 

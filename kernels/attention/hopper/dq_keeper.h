@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/backward_block.h"
+#include "kernels/gpu/sm90/ptx/overlap.h"
 
 // Over 1,024 tokens, kernels that clear and round the float32 dq would take a seventh of the backward pass.
 // So a spare warp of each block clears dq ahead of the additions, and then rounds the tiles that are
@@ -15,10 +16,10 @@ class DqKeeper {
   TWINATTN_DEVICE explicit DqKeeper(const BackwardArguments& a)
       : a_(a), tiles_(a.query_tiles), progress_(tiles_.progress) {}
 
-  // Returns soon after `ending` is set.
-  TWINATTN_DEVICE void run(const int& ending) const {
+  // Returns soon after the block's `ending` is set.
+  TWINATTN_DEVICE void run(Block& shared) const {
     while (clear_next_tile()) continue;
-    for (int number = blockIdx.x; number < count() && round_tile(number, ending); number += gridDim.x)
+    for (int number = blockIdx.x; number < count() && round_tile(number, shared); number += gridDim.x)
       continue;
   }
 
@@ -44,10 +45,10 @@ class DqKeeper {
   }
 
   // Returns false if the block's work ends first.
-  TWINATTN_DEVICE bool round_tile(int number, const int& ending) const {
+  TWINATTN_DEVICE bool round_tile(int number, Block& shared) const {
     const int items = a_.schedule.sections.tiles * a_.schedule.parts;
     while (!has_reached(progress_.added[progress_.group_tiles.quotient(number)], items)) {
-      if (has_reached(ending, 1)) return false;
+      if (has_reached(shared.ending, 1)) return false;
       __nanosleep(kPollNanoseconds);
     }
     __threadfence();
@@ -56,11 +57,51 @@ class DqKeeper {
     for (int line = 0; line < kTileFloats / 32; line += 32)
       sm90::prefetch_line(tiles_.dq_of(tile.index) +
                           32 * lesser(line + sm90::lane_index(), kTileFloats / 32 - 1));
-    for (int first = 0; first < tile.rows; first += 8) {
-      if (has_reached(ending, 1)) return false;
-      round_queries<typename Block::Element, 1>(a_.p, a_.g.dq, tiles_, tile, first);
+    if (!round_rows(tile, shared)) return false;
+    progress_.rounded[tile_of(number).index] = true;
+    return true;
+  }
+
+  // The warp has registers for only 1 KB at a time. If it waited for L2 each time, it would round a third of
+  // its tiles, so it fetches 16 KB at a time into L1.
+  TWINATTN_DEVICE bool round_rows(const DqTile& tile, Block& shared) const {
+    using T = typename Block::Element;
+    constexpr int kStepPairs = 16 * Block::kQueries, kRowPairs = 64;  // 32 features on, and 8 queries on
+    constexpr int kFetchedRows = Block::kHeadSize > 64 ? 32 : 64;
+    const int lane = sm90::lane_index();
+    const float2* from =
+        reinterpret_cast<const float2*>(tiles_.dq_of(tile.index)) + first_pair_to_round(Block::kQueries);
+    T* to = a_.g.dq.template row<T>(tile.b, tile.token + lane / 4, tile.h) + lane % 4 * 8;
+    const float scale = sm90::uniform_float(a_.p.template score_scale<float>());
+    auto is_summed = [&](int feature) { return feature + 16 < Block::kHeadSize || lane < 16; };
+#pragma unroll 1
+    for (int left = sm90::uniform(tile.rows), fetched = 0; left > 0; left -= 8, fetched -= 8) {
+      if (fetched == 0) {
+        if (has_reached(shared.ending, 1)) return false;
+        // The four lanes that read one sector each fetch one of its four repeats.
+        const float2* own = from + 16 * (lane % 2 + lane / 8 % 2 * 2);
+#pragma unroll 1
+        for (; fetched < lesser(left, kFetchedRows); fetched += 8, own += kRowPairs) {
+#pragma unroll
+          for (int feature = 0; feature < Block::kHeadSize; feature += 32) {
+            if (is_summed(feature)) sm90::prefetch_sector(own + feature / 32 * kStepPairs, shared.sink[lane]);
+          }
+        }
+        gpu::sm80::cp_async_wait_all();
+      }
+#pragma unroll
+      for (int feature = 0; feature < Block::kHeadSize; feature += 32) {
+        float2 sums[4] = {};
+#pragma unroll
+        for (int m = 0; m < 4; ++m) {
+          if (is_summed(feature)) sums[m] = sm90::load_through_l1(from + feature / 32 * kStepPairs + 16 * m);
+        }
+        const uint4 rounded = round_pairs<T>(sums, scale);
+        if (lane / 4 < left && feature + lane % 4 * 8 < a_.p.head_size)
+          sm90::store_global(to + feature, rounded);
+      }
+      from += kRowPairs, to += 8 * a_.g.dq.token_stride;
     }
-    progress_.rounded[tile.index] = true;
     return true;
   }
 

@@ -5,7 +5,7 @@
 namespace twinattn::attention::hopper {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kPreparingBlocks = 4, kRoundingBlocks = 2;  // on a multiprocessor
 constexpr int kMostQueries = 128;
 
 struct TileArguments {
@@ -85,7 +85,8 @@ TWINATTN_DEVICE void prepare_tile(const TileArguments& a, const BlockTile& tile)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) prepare_tiles(const __grid_constant__ TileArguments a) {
+__global__ void __launch_bounds__(kThreads, kPreparingBlocks)
+    prepare_tiles(const __grid_constant__ TileArguments a) {
   gpu::let_next_kernel_start();
   gpu::wait_for_previous_kernel();
   const DqProgress& progress = a.tiles.progress;
@@ -97,22 +98,51 @@ __global__ void __launch_bounds__(kThreads) prepare_tiles(const __grid_constant_
   }
 }
 
+// A warp scales and rounds 8 queries of a tile, from its row `first`.
 template <class T>
-TWINATTN_DEVICE void round_tile(const TileArguments& a, const BlockTile& tile) {
-  if (a.tiles.progress && a.tiles.progress.rounded[tile.index]) return;
-  for (int first = threadIdx.x / 32 * 8; first < tile.rows; first += kThreads / 32 * 8)
-    round_queries<T, 4>(a.p, a.g.dq, a.tiles, tile, first);
+TWINATTN_DEVICE void round_queries(const TileArguments& a, const DqTile& tile, int first) {
+  constexpr int kSteps = kWidestOnePass / 32;
+  const Params& p = a.p;
+  const int lane = sm90::lane_index(), queries = a.tiles.queries;
+  const float2* const from =
+      reinterpret_cast<const float2*>(a.tiles.dq_of(tile.index)) + 8 * first + first_pair_to_round(queries);
+  float2 sums[kSteps][4] = {};
+#pragma unroll
+  for (int e = 0; e < 4 * kSteps; ++e) {
+    if (e / 4 * 32 + (lane & 16) < p.head_size)
+      sums[e / 4][e % 4] = __ldcg(from + e / 4 * 16 * queries + e % 4 * 16);
+  }
+  T* const to = a.g.dq.row<T>(tile.b, tile.token + first + lane / 4, tile.h) + lane % 4 * 8;
+  const int room = first + lane / 4 < tile.rows ? p.head_size - lane % 4 * 8 : 0;
+  const float scale = p.score_scale<float>();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const uint4 rounded = round_pairs<T>(sums[step], scale);
+    if (32 * step < room) sm90::store_global(to + 32 * step, rounded);
+  }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) round_dq(const __grid_constant__ TileArguments a) {
+TWINATTN_DEVICE void round_tile(const TileArguments& a, const BlockTile& tile) {
+  for (int first = threadIdx.x / 32 * 8; first < tile.rows; first += kThreads / 32 * 8)
+    round_queries<T>(a, tile, first);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, kRoundingBlocks)
+    round_dq(const __grid_constant__ TileArguments a) {
   // In this order, a kernel that starts beside this one may read dk and dv.
   gpu::wait_for_previous_kernel();
   gpu::let_next_kernel_start();
   // The tiles that were added to last are still in L2.
-  for (int number = BlockTile::count(a.p, a.tiles) - 1 - int(blockIdx.x); number >= 0;
-       number -= int(gridDim.x))
-    round_tile<T>(a, BlockTile(a.p, a.tiles, number));
+  const int heads = a.p.heads, last = BlockTile::count(a.p, a.tiles) - 1 - int(blockIdx.x);
+  const int* const rounded = a.tiles.progress.rounded;
+  for (int64_t first = last; first >= 0; first -= int64_t(32) * gridDim.x) {
+    const int own = greater<int64_t>(first - int64_t(sm90::lane_index()) * gridDim.x, -1);
+    const bool is_left = own >= 0 && !(rounded && rounded[own % heads * a.tiles.tiles + own / heads]);
+    for (uint32_t lanes = __ballot_sync(sm90::kAllLanes, is_left); lanes; lanes &= lanes - 1)
+      round_tile<T>(a, BlockTile(a.p, a.tiles, first - (__ffs(lanes) - 1) * gridDim.x));
+  }
 }
 
 int64_t blocks_for(const Params& p, const QueryTiles& tiles, const Context& context) {
@@ -165,9 +195,12 @@ QueryTiles prepare_query_tiles(const Params& p, const Gradients& g, SequenceFilt
 }
 
 void finish_dq(const Params& p, const Gradients& g, const QueryTiles& tiles, Context& context) {
+  // Keepers leave few tiles, and a block for each of the others would take longer than those.
+  const int64_t most = blocks_for(p, tiles, context),
+                resident = kRoundingBlocks * gpu::multiprocessors(context);
   with_half_type(p.dtype, [&](auto zero) {
-    sm90::launch<round_dq<decltype(zero)>>(context, blocks_for(p, tiles, context), kThreads, 0,
-                                           TileArguments{p, g, tiles});
+    sm90::launch<round_dq<decltype(zero)>>(context, tiles.progress ? std::min(most, resident) : most,
+                                           kThreads, 0, TileArguments{p, g, tiles});
   });
 }
 

@@ -79,35 +79,20 @@ struct DqTile {
   int64_t index;
 };
 
-// A warp scales and rounds 8 queries of a tile, from its row `first`. Each lane reads those features which,
-// once transposed, make 16 bytes of one row.
-template <class T, int kUnroll>
-TWINATTN_DEVICE void round_queries(const Params& p, const Rows& dq, const QueryTiles& tiles,
-                                   const DqTile& tile, int first) {
-  const int lane = sm90::lane_index(), block_pairs = 8 * tiles.queries;
-  const float2* from = reinterpret_cast<const float2*>(tiles.dq_of(tile.index)) + lane / 16 * block_pairs +
-                       8 * first + lane % 8 * 2 + lane / 8 % 2;
-  T* const to = dq.row<T>(tile.b, tile.token + first + lane / 4, tile.h) + lane % 4 * 8;
-  const int room = first + lane / 4 < tile.rows ? p.head_size - lane % 4 * 8 : 0;
-  const float scale = p.score_scale<float>();
-#pragma unroll 1
-  for (int feature = 0; feature < p.head_size; feature += 32 * kUnroll, from += 2 * kUnroll * block_pairs) {
-    float2 sums[kUnroll][4] = {};
+// A warp rounds 8 queries by 32 features at a time. Each lane reads four pairs, 16 pairs apart, which once
+// transposed make 16 bytes of one row. This is its first, in a tile of that many queries.
+TWINATTN_DEVICE int first_pair_to_round(int queries) {
+  const int lane = sm90::lane_index();
+  return lane / 16 * 8 * queries + lane % 8 * 2 + lane / 8 % 2;
+}
+
+template <class T>
+TWINATTN_DEVICE uint4 round_pairs(const float2 (&sums)[4], float scale) {
+  uint32_t pairs[4];
 #pragma unroll
-    for (int e = 0; e < 4 * kUnroll; ++e) {
-      if (feature + e / 4 * 32 + (lane & 16) < p.head_size)
-        sums[e / 4][e % 4] = __ldcg(from + e / 4 * 2 * block_pairs + e % 4 * 16);
-    }
-#pragma unroll
-    for (int step = 0; step < kUnroll; ++step) {
-      uint32_t pairs[4];
-#pragma unroll
-      for (int m = 0; m < 4; ++m)
-        pairs[m] = sm90::transpose_matrix(sm90::pack<T>(sums[step][m].x * scale, sums[step][m].y * scale));
-      if (feature + 32 * step < room)
-        sm90::store_global(to + feature + 32 * step, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
-    }
-  }
+  for (int m = 0; m < 4; ++m)
+    pairs[m] = sm90::transpose_matrix(sm90::pack<T>(sums[m].x * scale, sums[m].y * scale));
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 // Takes the scratch and fills it. `dq_features` is 0 when dq is not added up.
