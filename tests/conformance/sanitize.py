@@ -82,6 +82,8 @@ def schedule_calls(target):
     yield "attention", "few key tiles", cases.make(Shape(1, 2100, 130, 1, 1, 64), dtype)
     if target.frontend.device != "cpu":  # too large for the emulator
         yield "attention", "kept dq", cases.make(Shape(71, 130, 390, 4, 2, 24), dtype)
+        yield "attention", "exact rows", cases.make(Shape(66, 9, 300, 26, 2, 136), dtype, "causal")
+        yield "attention", "lone slabs", cases.make(Shape(150, 11, 230, 8, 2, 184), dtype)
         yield "attention", "stored dS", cases.make(Shape(23, 100, 530, 6, 3, 200), dtype)
         yield "attention", "paired wide blocks", cases.make(Shape(1, 1100, 200, 16, 2, 512), dtype, "causal")
     for tokens in (49, 72):
