@@ -33,12 +33,13 @@ struct ForwardBlock {
   static constexpr int kWarpgroups = Tiling::kWarpgroups, kStages = Tiling::kStages;
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = Tiling::kKeys;
   static constexpr int kThreads = (kWarpgroups + 1) * sm90::kWarpgroupThreads;
-  static constexpr int kProducerRegisters = Tiling::kIsIrregular ? 56
-                                            : kWarpgroups == 2   ? 40
-                                                                 : 32,
-                       kConsumerRegisters = Tiling::kIsIrregular ? 224
-                                            : kWarpgroups == 2   ? 232
-                                                                 : 160;
+  static constexpr bool kGathersKeys = Tiling::kIsIrregular && !Tiling::kIsLean;
+  static constexpr int kProducerRegisters = kGathersKeys       ? 56
+                                            : kWarpgroups == 2 ? 40
+                                                               : 32,
+                       kConsumerRegisters = kGathersKeys       ? 224
+                                            : kWarpgroups == 2 ? 232
+                                                               : 160;
   static_assert(kProducerRegisters + kWarpgroups * kConsumerRegisters <= 512,
                 "one block fills the registers");
   static_assert(kStages >= 2, "a step reads one tile's keys and the tile before's values");

@@ -165,7 +165,7 @@ class ForwardConsumer {
       release_keys();
     }
     if (clipped) {
-      if constexpr (kIsIrregular) {
+      if constexpr (Block::kGathersKeys) {
         if (p.has_fp8_keys()) multiply(scores, item().k_scale);
         if (p.softcap.narrow != 0) scaling.apply_softcap(scores);
       }

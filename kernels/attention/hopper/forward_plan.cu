@@ -47,7 +47,7 @@ double evenness_of(const Typical& typical, const RowLayout& rows, int queries, i
 
 // `sequences` of `queries` queries are the least work that the main loop may be left with.
 template <ForwardKind kKind>
-TilesPlan plan_tiles_of(const Params& p, int sequences, int queries, int multiprocessors) {
+TilesPlan plan_tiles_of(const Params& p, int sequences, int queries, bool gathers, int multiprocessors) {
   constexpr double kMostPartialBytes = 64 << 20;
   constexpr int kChoices = kKind == ForwardKind::irregular ? 1 : 4;
   const Typical typical(p);
@@ -57,6 +57,8 @@ TilesPlan plan_tiles_of(const Params& p, int sequences, int queries, int multipr
                       : int(clamp<double>(kMostPartialBytes / std::max(part_bytes, 1.0), 1, multiprocessors));
   // Only a call on a cache has offsets that follow lengths without packed keys, and a cache is never copied.
   const bool may_align = (!p.offset_from_lengths || p.cu_seqlens_k) && kKind != ForwardKind::irregular;
+  // A window's first tile is gathered, as the keys before it must not be read.
+  const bool suits_lean = !gathers && !p.bounded_left() && !p.block_mask && p.softcap.narrow == 0;
   TilesPlan best{};
   best.time = INFINITY;
   auto consider = [&](auto tiling, int index, const RowLayout& rows) {
@@ -82,7 +84,7 @@ TilesPlan plan_tiles_of(const Params& p, int sequences, int queries, int multipr
   };
   int choices = 0;
   ForwardTilings<kKind>::find([&](auto tiling, int index) {
-    if (!tiling.covers(p)) return false;
+    if (!tiling.covers(p) || (tiling.kIsLean && !suits_lean)) return false;
     const RowLayout usual = plan_rows(p, queries, tiling.kWarpgroups);
     consider(tiling, index, usual);
     // A few tiles fewer may save a whole round of blocks.
@@ -102,7 +104,7 @@ TilesPlan plan_tiles(const Params& p, int sequences, int queries, SequenceFilter
   const auto plan_kind = needs_general_forward(p) ? plan_tiles_of<ForwardKind::general>
                          : irregular              ? plan_tiles_of<ForwardKind::irregular>
                                                   : plan_tiles_of<ForwardKind::plain>;
-  TilesPlan plan = plan_kind(p, sequences, queries, multiprocessors);
+  TilesPlan plan = plan_kind(p, sequences, queries, gathers, multiprocessors);
   plan.tiles.filter = filter;
   plan.gathers = gathers;
   return plan;

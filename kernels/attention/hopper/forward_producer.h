@@ -144,13 +144,12 @@ class ForwardScheduler {
 template <bool kIsKeys, class Block, class Tile>
 TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, const TokenMap& map,
                                   Tile (&tiles)[Block::kStages], sm90::Pipe<Block::kStages>& pipe) {
-  constexpr bool kIrregularSource = Block::Tiling::kIsIrregular;
   sm90::Cursor<Block::kStages> at;
   StageContents contents;
   bool opens = Block::kIsPlain;
   for (uint32_t count = 0; shared.items.wait(count); ++count) {
     typename Block::RowItem& item = shared.items[count];
-    StepWalk<Axis::queries, Block::kQueries, Block::kKeys, Block::kGeneral || kIrregularSource> walk(
+    StepWalk<Axis::queries, Block::kQueries, Block::kKeys, Block::kGeneral || Block::kGathersKeys> walk(
         item.seen, a.tile_map, item, item.head);
     for (bool last = false; !last; at.advance()) {
       // An item that sees nothing still has rows to write, so it gets one tile past the last key.
@@ -158,7 +157,7 @@ TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, cons
                                     : walk.take(a.tile_map, item, item.head);
       last = step.last;
       if (kIsKeys && last) shared.items.announce_end(item);
-      if constexpr (kIrregularSource) {
+      if constexpr (Block::kGathersKeys) {
         if (__any_sync(sm90::kAllLanes, a.gathered.always || step.first < item.first_seen)) {
           sm90::Barrier& loaded = pipe.acquire(at);
           const bool bad_page = __any_sync(
@@ -176,7 +175,8 @@ TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, cons
       }
       const KeySource::Place place = a.keys.locate<Block::kKeys>(a.p, map, item, item.kv_head, step.first);
       const bool bad_page = kIsKeys && __any_sync(sm90::kAllLanes, place.bad_page);
-      const bool loads = kIrregularSource || !contents.has(at.stage, item.b, item.kv_head, step.first);
+      const bool loads =
+          Block::Tiling::kIsIrregular || !contents.has(at.stage, item.b, item.kv_head, step.first);
       if (opens) gpu::wait_for_previous_kernel();
       if (!kIsKeys && opens) sm90::named_barrier_wait(kOpeningBarrier, kOpeningThreads);
       sm90::Barrier& loaded = pipe.acquire(at);
