@@ -27,6 +27,7 @@ def undeclared_backward():
     with (
         mock.patch.object(_QKVPACKED.backward, "mutating", side_effect=_call_undeclared) as faulty,
         mock.patch("twinattn.torch._operator.is_observed", lambda: True),
+        mock.patch("twinattn.torch._autograd.is_observed", lambda: True),
     ):
         yield
     assert faulty.called
