@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 
@@ -35,6 +36,17 @@ def test_older_versions_refuse_diffllama(monkeypatch):
 
 def test_generate_batch_in_bfloat16(device, monkeypatch):
     check_batch("llama", device, monkeypatch, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("name", "waits"), [("twinattn", True), ("sdpa", False)])
+def test_a_gpus_buffers_are_reset_before_the_first_batch(name, waits, monkeypatch):
+    tiny("llama", "cpu")
+    events, gpu = [], torch.device("cuda", 1)
+    buffers = mock.Mock(device=gpu, compute_stream=None, config=mock.Mock(_attn_implementation=name))
+    buffers._reset_static_tensors.side_effect = lambda **_: events.append("reset")
+    monkeypatch.setattr(torch.cuda, "synchronize", events.append)
+    _batching.input_outputs.ContinuousBatchingIOs.reset(buffers)
+    assert events == ["reset", *[gpu] * waits]
 
 
 @pytest.mark.slow

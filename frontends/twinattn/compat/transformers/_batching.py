@@ -61,6 +61,13 @@ def _keep_block_table(check: Any, config: Any, cb_config: Any, *arguments: Any, 
         cb_config.max_blocks_per_request = 0
 
 
+def _finish_reset(reset: Any, buffers: Any) -> None:
+    """In 5.17 no stream waits for it, so on a busy GPU it can erase the first batch's inputs."""
+    reset(buffers)
+    if _is_ours(buffers.config) and buffers.device.type == "cuda":
+        torch.cuda.synchronize(buffers.device)
+
+
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """The names differ between versions."""
     if original := getattr(owner, name, None):
@@ -74,6 +81,7 @@ def admit_to_continuous_batching() -> None:
     _wrap(input_outputs, "attn_mask_is_needed", _build_masks)
     _wrap(initialization, "ensure_block_table_is_available", _keep_block_table)
     _wrap(initialization, "ensure_decode_fast_path_is_available", _keep_block_table)
+    _wrap(input_outputs.ContinuousBatchingIOs, "reset", _finish_reset)
 
 
 def _window_width(module: Any) -> int | None:
