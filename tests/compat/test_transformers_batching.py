@@ -9,6 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from transformers.generation.continuous_batching import model_runner  # noqa: E402
+
 from tests.compat.models import tiny  # noqa: E402
 from tests.support.targets import fastest_backend, served_by  # noqa: E402
 from twinattn.compat.transformers import _batching  # noqa: E402
@@ -49,6 +51,44 @@ def test_a_gpus_buffers_are_reset_before_the_first_batch(name, waits, monkeypatc
     assert events == ["reset", *[gpu] * waits]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("warmup", [True, False])
+def test_a_late_reset_does_not_erase_the_first_batch(warmup, monkeypatch):
+    """Buffers are reset when they are made, and again after a warm-up."""
+    buffers, runner = _batching.input_outputs.ContinuousBatchingIOs, model_runner.ModelRunner
+    reset, compute = buffers._reset_static_tensors, runner.compute_batch
+
+    def reset_late(self, full_reset=False):
+        if full_reset and self.device.type == "cuda":
+            torch.cuda._sleep(400_000_000)
+        reset(self, full_reset)
+
+    def compute_after_it(*arguments, **keywords):
+        torch.cuda.synchronize()  # so a reset that nothing awaited lands between the copy and the step
+        compute(*arguments, **keywords)
+
+    monkeypatch.setattr(buffers, "_reset_static_tensors", reset_late)
+    monkeypatch.setattr(runner, "compute_batch", compute_after_it)
+    check_batch("llama", "cuda", monkeypatch, warmup=warmup, use_async_batching=True)
+
+
+@pytest.mark.gpu
+def test_a_synchronous_step_waits_for_its_inputs(monkeypatch):
+    buffers = _batching.input_outputs.ContinuousBatchingIOs
+    prepare = buffers.prepare_batch_tensors
+
+    def prepare_late(self, *arguments, **keywords):
+        prepare(self, *arguments, **keywords)
+        tokens = self.input_ids.clone()
+        self.input_ids.zero_()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(30_000_000)
+        self.input_ids.copy_(tokens)
+
+    monkeypatch.setattr(buffers, "prepare_batch_tensors", prepare_late)
+    check_batch("llama", "cuda", monkeypatch, use_async_batching=False)
+
+
 @pytest.mark.slow
 def test_a_compiled_batch_is_padded_to_fixed_sizes(monkeypatch):
     """With the same empty sequences and unused tokens as under CUDA graphs."""
@@ -57,7 +97,7 @@ def test_a_compiled_batch_is_padded_to_fixed_sizes(monkeypatch):
     check_batch("llama", "cpu", monkeypatch, varlen_compile_config=config, decode_compile_config=config)
 
 
-def check_batch(name, device, monkeypatch, dtype=torch.float32, **options):
+def check_batch(name, device, monkeypatch, dtype=torch.float32, warmup=True, **options):
     """More requests than fit at once, a prompt in chunks and a shared prefix. A GPU replays CUDA graphs."""
     model, generator = tiny(name, device).to(dtype), torch.Generator().manual_seed(0)
     prompts = [torch.randint(3, 50, (length,), generator=generator).tolist() for length in (5, 40, 1, 17)]
@@ -78,7 +118,7 @@ def check_batch(name, device, monkeypatch, dtype=torch.float32, **options):
     appends = "cpu" if device == "cpu" else "portable"
     with served_by(appends, appends if dtype == torch.float32 else fastest_backend(device)):
         results = model.generate_batch(
-            prompts, settings, continuous_batching_config=batching, progress_bar=False
+            prompts, settings, continuous_batching_config=batching, progress_bar=False, warmup=warmup
         )
     assert model.config._attn_implementation == "twinattn"
     # Transformers keeps a window's keys in a ring, for which it makes no block table.

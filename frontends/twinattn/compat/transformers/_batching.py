@@ -61,11 +61,18 @@ def _keep_block_table(check: Any, config: Any, cb_config: Any, *arguments: Any, 
         cb_config.max_blocks_per_request = 0
 
 
-def _finish_reset(reset: Any, buffers: Any) -> None:
+def _finish_reset(reset: Any, buffers: Any, *arguments: Any, **keywords: Any) -> None:
     """In 5.17 no stream waits for it, so on a busy GPU it can erase the first batch's inputs."""
-    reset(buffers)
+    reset(buffers, *arguments, **keywords)
     if _is_ours(buffers.config) and buffers.device.type == "cuda":
         torch.cuda.synchronize(buffers.device)
+
+
+def _await_inputs(get_inputs: Any, buffers: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Synchronous batching writes a step's inputs on the current stream, and computes on another."""
+    if _is_ours(buffers.config) and buffers.compute_stream is not None:
+        buffers.compute_stream.wait_stream(torch.cuda.current_stream(buffers.device))
+    return get_inputs(buffers, *arguments, **keywords)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -81,7 +88,9 @@ def admit_to_continuous_batching() -> None:
     _wrap(input_outputs, "attn_mask_is_needed", _build_masks)
     _wrap(initialization, "ensure_block_table_is_available", _keep_block_table)
     _wrap(initialization, "ensure_decode_fast_path_is_available", _keep_block_table)
+    _wrap(input_outputs.ContinuousBatchingIOs, "__init__", _finish_reset)
     _wrap(input_outputs.ContinuousBatchingIOs, "reset", _finish_reset)
+    _wrap(input_outputs.ContinuousBatchingIOs, "get_model_kwargs", _await_inputs)
 
 
 def _window_width(module: Any) -> int | None:
