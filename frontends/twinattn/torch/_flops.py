@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from twinattn._ops.attention import LAYOUTS, values_shape
-from twinattn.torch._private import group_named
+from twinattn.torch._private import group_named, parameter_names
 
 Arguments = dict[str, Any]
 # The pairs summed over the query heads, then D and Dv.
@@ -79,7 +79,7 @@ def _gradient_products(order: int) -> Products:
 
 def _register(name: str, work_of: Callable[[Arguments], Work], products: Products) -> None:
     packet = getattr(torch.ops.twinattn, name)
-    names = [parameter.name for parameter in packet.default._schema.arguments]
+    names = parameter_names(packet.default)
     of_keys, of_values = products
 
     @register_flop_formula(packet, get_raw=True)

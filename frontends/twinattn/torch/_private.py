@@ -157,6 +157,11 @@ def fix_offset(view: Tensor) -> None:
         int(offset)
 
 
+def parameter_names(op: Any) -> list[str]:
+    """The one name here with no public route: only its schema knows an op's parameters."""
+    return [parameter.name for parameter in op._schema.arguments]
+
+
 def ragged_axis(nested: Tensor) -> int:
     axis = getattr(nested, "_ragged_idx", None)
     return [isinstance(size, torch.SymInt) for size in nested.shape].index(True) if axis is None else axis
