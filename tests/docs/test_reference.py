@@ -26,7 +26,10 @@ MODULES = {
 
 def functions_of(name):
     module = pytest.importorskip(f"twinattn.{name}")
-    return {name: x for name in module.__all__ if inspect.isfunction(x := getattr(module, name))}
+    public = {name: getattr(module, name) for name in module.__all__}
+    layers = {name: x for name, x in public.items() if hasattr(x, "forward")}
+    calls = {f"{name}.forward": x.forward for name, x in layers.items()}
+    return {name: x for name, x in public.items() if inspect.isfunction(x)} | layers | calls
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -34,7 +37,7 @@ def test_help_describes_every_argument_the_result_and_the_errors(module):
     for name, function in functions_of(module).items():
         text = inspect.getdoc(function) or ""
         arguments = re.findall(r"^    (\w+): \S", text.partition("\nReturns:\n")[0], re.MULTILINE)
-        assert arguments == list(inspect.signature(function).parameters), name
+        assert arguments == [x for x in inspect.signature(function).parameters if x != "self"], name
         assert "\nReturns:\n" in text and "\nRaises:\n" in text and "docs/" not in text, name
 
 
@@ -76,13 +79,25 @@ def use(x: Array, flag: bool) -> None:
     out, lse = unfused_attention(x, x, x, return_lse=True, return_weights=True)  # wrong
     split_sequence(x, 2, order="zig")  # wrong
 """
+FLEX_PROGRAM = """\
+from twinattn.compat.flex_attention import flex_attention
+from torch import Tensor
+def use(x: Tensor) -> None:
+    flex_attention(x, x, x).sum()
+    out, lse = flex_attention(x, x, x, return_lse=True)
+    flex_attention(x, x, x, return_lse=True).sum()  # wrong
+"""
+PROGRAMS = {
+    "torch": PROGRAM.format(framework="torch", array="Tensor"),
+    "jax": PROGRAM.format(framework="jax", array="Array"),
+    "flex": FLEX_PROGRAM,
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("framework", "array"), [("torch", "Tensor"), ("jax", "Array")])
-def test_mypy_rejects_wrong_calls_and_no_others(framework, array, tmp_path):
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_mypy_rejects_wrong_calls_and_no_others(program, tmp_path):
     pytest.importorskip("mypy")
-    program = PROGRAM.format(framework=framework, array=array)
     # Without the frameworks' own types this takes seconds, not minutes.
     options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
     report = subprocess.run(

@@ -5,12 +5,12 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from twinattn._reference import adapters, attention, drop_ins, expressions, others
+from twinattn._reference import adapters, attention, drop_ins, expressions, others, transformer_engine
 from twinattn._reference.entry import Entry
 
 ENTRIES: dict[str, Entry] = {
     name: entry
-    for part in (attention, others, drop_ins, expressions, adapters)
+    for part in (attention, others, drop_ins, expressions, adapters, transformer_engine)
     for name, entry in part.ENTRIES.items()
 }
 
@@ -37,7 +37,9 @@ def docstring(name: str, function: Callable[..., Any]) -> str:
 
 
 def document(module: Mapping[str, Any], prefix: str = "") -> None:
-    """Gives the functions in a module's `__all__` their docstrings. `module` is its `globals()`."""
+    """Gives the names in a module's `__all__` their docstrings. `module` is its `globals()`."""
     for name in module["__all__"]:
         if prefix + name in ENTRIES:
             module[name].__doc__ = docstring(prefix + name, module[name])
+        if (method := f"{prefix}{name}.forward") in ENTRIES:
+            module[name].forward.__doc__ = docstring(method, module[name].forward)

@@ -37,7 +37,10 @@ class _Finder(importlib.metadata.DistributionFinder):
 
 
 def install() -> None:
-    """Makes `import flash_attn` give this package in this process. Call it before importing its users."""
+    """Makes `import flash_attn` give this package in this process. Call it before importing its users.
+
+    It raises a `RuntimeError` if another `flash_attn` is already imported.
+    """
     present = sys.modules.get("flash_attn")
     if present is sys.modules[_PACKAGE]:
         return
