@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from tests.compat.models import INDEXED
 
-HEADS, TOKENS, WINDOW, VOCABULARY, MOST_PARAMETERS = 2, 16, 8, 96, 40_000_000
+HEADS, TOKENS, WINDOW, VOCABULARY, MOST_PARAMETERS = 2, 16, 8, 96, 120_000_000
 
 _DEPTH = r"(.*_)?(num_hidden_layers|num_layers|n_layers?|depth|(en|de)coder_layers)"
 _HEADS = r"(.*_)?(attention_heads|num_heads|n_heads?)"
@@ -28,8 +28,16 @@ _QWEN4_INDEXER = {
     "indexer_budget": WINDOW,
     "indexer_compress_ratio": 2,
 }
+_DETECTORS = ("d_fine", "deimv2", "pp_doclayout_v3", "pp_doclayout_v4", "rt_detr", "rt_detr_v2")
+_RESNET = {"model_type": "resnet", "hidden_sizes": [16] * 4, "depths": [1] * 4, "out_indices": [2, 3, 4]}
 # Where the default configuration has no attention in its first layers, or cannot run.
 _SETTINGS = {
+    **{name: {"num_queries": 8} for name in _DETECTORS},
+    **{name: {"backbone_config": _RESNET} for name in ("conditional_detr", "deformable_detr", "detr")},
+    "dbrx": {"d_model": 64, "n_heads": 2, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "glm4v_moe_text": {"rope_parameters": _MROPE["rope_parameters"], "head_dim": 128},
+    "glm_image_text": _MROPE,
+    "xmod": {"default_language": "en_XX"},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 40}},
     "esm": {"pad_token_id": 0, "mask_token_id": 1},
@@ -205,14 +213,78 @@ def pixels(config, *frames):
     return torch.randn(2, *frames, _find(config, "num_channels") or 3, height, width)
 
 
+def _tokens(*shape):
+    return torch.randint(3, 30, shape)
+
+
+def _padding(length):
+    return (torch.arange(length) < torch.tensor([[length], [length - 3]])).long()
+
+
+def _patches():
+    shapes = torch.tensor([[4, 4], [1, 13]])
+    return {
+        "pixel_values": torch.randn(2, 16, 768),
+        "pixel_attention_mask": _padding(16),
+        "spatial_shapes": shapes,
+    }
+
+
+def _spectrogram(bins):
+    return lambda c: {"input_features": torch.randn(2, 40, bins), "attention_mask": _padding(40)}
+
+
+def _series(config):
+    return {"past_values": torch.randn(2, 128), "past_values_padding": torch.zeros(2, 128, dtype=torch.long)}
+
+
+# Inputs that no rule below finds, as functions of the configuration.
+_INPUTS = {
+    "audio-spectrogram-transformer": lambda c: {"input_values": torch.randn(2, c.max_length, c.num_mel_bins)},
+    "audioflamingo3_encoder": lambda c: {
+        "input_features": torch.randn(2, c.num_mel_bins, 3000),
+        "input_features_mask": _padding(3000),
+    },
+    "blip_2_qformer": lambda c: {
+        "query_embeds": torch.randn(2, 8, c.hidden_size),
+        "encoder_hidden_states": torch.randn(2, 20, c.encoder_hidden_size),
+        "encoder_attention_mask": _padding(20),
+    },
+    "gemma4_vision": lambda c: {
+        "pixel_values": torch.rand(2, 36, 768),
+        "pixel_position_ids": torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(2, -1, -1),
+    },
+    "granite_speech5_ctc": _spectrogram(320),
+    "granite_speech5_encoder": _spectrogram(320),
+    "idefics": lambda c: {
+        "input_ids": _tokens(2, TOKENS),
+        "attention_mask": _padding(TOKENS),
+        "pixel_values": pixels(c, 1),
+        "image_attention_mask": (torch.arange(TOKENS) > 3).expand(2, -1)[..., None].long(),
+    },
+    "patchtst": lambda c: {"past_values": torch.randn(2, c.context_length, c.num_input_channels)},
+    "qwen3_asr_encoder": lambda c: {
+        "input_features": torch.randn(2, c.num_mel_bins, 200),
+        "input_features_mask": _padding(200),
+    },
+    "siglip2": lambda c: _patches() | {"input_ids": _tokens(2, TOKENS)},
+    "siglip2_vision_model": lambda c: _patches(),
+    "timesfm": lambda c: _series(c) | {"freq": torch.zeros(2, 1, dtype=torch.long)},
+    "timesfm2_5": _series,
+    "wav2vec2-bert": _spectrogram(160),
+}
+
+
 def inputs_for(model):
     """Candidates, the fullest first. The second sequence of text is padded on the right."""
     torch.manual_seed(1)
     config, takes = model.config, inspect.signature(model.forward).parameters
+    if config.model_type in _INPUTS:
+        yield _INPUTS[config.model_type](config)
     text, others = {}, {}
     if "input_ids" in takes:
         text["input_ids"] = torch.randint(3, min(_find(config, "vocab_size") or 30, 30), (2, TOKENS))
-        text["attention_mask"] = (torch.arange(TOKENS) < torch.tensor([[TOKENS], [TOKENS - 3]])).long()
+        text["attention_mask"] = _padding(TOKENS)
     if "decoder_input_ids" in takes:
         others["decoder_input_ids"] = torch.randint(3, 30, (2, 5))
     bins, frames = _find(config, "num_mel_bins", "feature_size") or 80, _find(config, "num_frames") or 2
