@@ -7,6 +7,7 @@ from tests.support import cases, dropout
 from tests.support.accuracy import assert_accurate, assert_identical
 from tests.support.cases import integers, replaced, within
 from tests.support.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, finfo
+from tests.support.schedules import scheduled
 from tests.support.targets import BRIEF, TORCH, TORCH_KERNELS, USUAL, expect, on
 
 IN_FLOAT16 = [target for target in TORCH if target[2] == FLOAT16]
@@ -15,6 +16,11 @@ SCALED_DOWN = ("q", "k", "v", "dout")
 
 def small_case(target, features="plain", **sizes):
     return target.case(features, **({"heads": 2, "kv_heads": 1} | sizes))
+
+
+def unsplit_case(target, features, **sizes):
+    """Enough sequences to fill a GPU, real or emulated, so that one block walks through all of a row's keys."""
+    return small_case(target, features, batch=4 if target.frontend.device == "cpu" else 132, **sizes)
 
 
 def forward_only(case):
@@ -94,6 +100,28 @@ def test_a_row_maximum_that_keeps_moving(target, slope):
     case["q"][..., 0] = 8
     case["k"][..., 0] = (slope * np.arange(900))[:, None]
     target.check(case, wide_scores=True)
+
+
+@on(TORCH)
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("features", ["plain", "deterministic"])
+def test_a_late_score_far_above_the_earlier_ones(target, features, head_size):
+    # Against the old maximum, some rows' weight passes float16's range and others' float32's.
+    case = unsplit_case(target, features, queries=70, keys=500, head_size=head_size) | {"scale": 1 / 8}
+    case["q"][..., 0] = np.resize([0, 0, 5, 8, 16, 40, 120, -120, 0], 70).repeat(2).reshape(70, 2)
+    case["q"][:, 32:48, :, 0], case["k"][..., 0], case["k"][:, 403, :, 0] = 6, 0, 8
+    with scheduled(target, hopper="tiles -split_kv"):
+        target.check(case, wide_scores=True)
+
+
+@on(TORCH_KERNELS)
+def test_a_large_row_that_meets_nan_leaves_its_neighbours_alone(target):
+    case = forward_only(unsplit_case(target, "causal", heads=1, queries=256, keys=256, head_size=64))
+    case["k"][..., 0], case["q"][..., 0], case["q"][:, 255, :, 0] = 8, 0, 512
+    results = target.run(case | {"k": replaced(case["k"], np.s_[:, 248:], np.nan)})
+    assert np.isnan(results["out"][:, 248:].astype(FLOAT32)).all()
+    before = {name: case[name][:, :248] for name in "qkv"}
+    assert_accurate({"out": results["out"][:, :248]}, expect(case | before))
 
 
 @on(TORCH)

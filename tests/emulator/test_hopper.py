@@ -12,6 +12,7 @@ from tests.conformance import test_fp8 as fp8
 from tests.conformance import test_invariance as invariance
 from tests.conformance import test_jvp as jvp
 from tests.conformance import test_latent as latent
+from tests.conformance import test_numbers as numbers
 from tests.conformance import test_quantized_cache as quantized_cache
 from tests.conformance import test_schedules as schedules
 from tests.conformance import test_sparse as sparse
@@ -48,6 +49,12 @@ def test_every_tiling(target, features, head_size, value_size):
 @pytest.mark.parametrize(("queries", "keys"), [(50, 50), (50, 109), (300, 77), (5, 1500)])
 def test_few_queries_or_few_keys(target, queries, keys, head_size):
     target.check(target.case(queries=queries, keys=keys, head_size=head_size, **ONE_GROUP))
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_moving_the_reference(target, head_size):
+    numbers.test_a_late_score_far_above_the_earlier_ones(target, "plain", head_size)
+    numbers.test_a_large_row_that_meets_nan_leaves_its_neighbours_alone(target)
 
 
 def test_exact_rows(target):

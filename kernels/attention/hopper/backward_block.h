@@ -118,8 +118,9 @@ struct BackwardBlock {
   Optional<kHoldsKeys, RowTerms<kStreamedRows>> terms[kStages];
   sm90::Pipe<1> held_pipe, factor_pipe;
   sm90::Pipe<1> v_pipe;  // the single pass is done with v long before k, which then has `held_pipe` to itself
-  sm90::Pipe<kStages> pipe;  // for the operand of the scores; dP's comes by `dp_operand_loaded`
-  sm90::Barrier dp_operand_loaded[kStages], ds_stored[2];
+  // For the operands of the scores and of dP. Unless dq is late, the first releases both.
+  sm90::Pipe<kStages> pipe, dp_pipe;
+  sm90::Barrier ds_stored[2];
   sm90::Barrier first_cleared;  // dq, for the block's first item
   StepNote notes[kStages];
   sm90::Pipe<2> dq_pipe;  // a stage for each warpgroup

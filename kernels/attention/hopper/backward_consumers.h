@@ -52,8 +52,7 @@ class BackwardWarp {
 
   // Calls use(rule, features...) with the step's ScoreGradient, and in a general kernel its features.
   template <class Terms, class Use>
-  TWINATTN_DEVICE void with_rule(const Item& item, const Terms& terms, Use use) const {
-    const int first = note().step.first;
+  TWINATTN_DEVICE void with_rule(const Item& item, int first, const Terms& terms, Use use) const {
     const typename Block::Scores view(a_.p, item, item.first + first_row(), first, &note().head);
     const ScoreGradient rule(a_.p, shared_.scaling, unit_log2e_, view, terms,
                              !whole_.covers(first, first + Block::kStreamedRows));
@@ -71,14 +70,17 @@ class BackwardWarp {
   TWINATTN_DEVICE bool differentiate(const Item& item, Values& scores, Values& dp, StartScores start_scores,
                                      StartDp start_dp, MakeTerms make_terms) {
     shared_.pipe.wait(at_);
+    // Behind the products, these reads would wait long for shared memory.
+    const Step step = note().step;
+    const auto terms = make_terms();
     ping_pong_.take();
     start_scores();
-    shared_.dp_operand_loaded[at_.stage].wait(at_.parity);
+    shared_.dp_pipe.wait(at_);
     start_dp();
     if (!kPassesLate) ping_pong_.pass();
 
-    const bool last = is_last();
-    with_rule(item, make_terms(), [&](const auto& rule, const auto&... features) {
+    const bool last = __any_sync(sm90::kAllLanes, step.last);
+    with_rule(item, step.first, terms, [&](const auto& rule, const auto&... features) {
       if constexpr (Block::kGeneral) {
         sm90::finish_products<0>(scores, dp);
         rule.general(scores, dp, false, features...);
@@ -97,13 +99,6 @@ class BackwardWarp {
 
   // Lets the next item's rows be loaded.
   TWINATTN_DEVICE void release_held() const { shared_.held_pipe.release({}); }
-
-  // Unlike an `if` round release(), this takes no jump.
-  template <int kStages>
-  static TWINATTN_DEVICE void release_if(bool wanted, sm90::Pipe<kStages>& pipe, uint32_t stage = 0) {
-    __syncwarp();
-    if (sm90::elect_one() & wanted) pipe.empty[stage].arrive();
-  }
 
   TWINATTN_DEVICE void store_ds(const typename Block::PassItem& item, const Pairs& ds) const {
     if (!a_.stored_ds.data) return;
@@ -240,7 +235,7 @@ class KeyConsumer : protected BackwardWarp<Block> {
   template <int kPending = 0>
   TWINATTN_DEVICE void finish_step(Pairs& weights, Pairs& ds, bool keeps_stage = false) {
     sm90::finish_products<kPending>(weights, ds, dv_, dk_);
-    this->release_if(!keeps_stage, shared_.pipe, at_.stage);
+    (Block::Tiling::kDelaysDq ? shared_.dp_pipe : shared_.pipe).release_if(!keeps_stage, at_);
     at_.advance();
   }
 
@@ -263,15 +258,7 @@ class KeyConsumer : protected BackwardWarp<Block> {
  private:
   TWINATTN_DEVICE void store_through(GradientTile& tile, const TokenMap& map, const Item& item,
                                      const float (&values)[Block::kHeadSize / 2], float scale) const {
-    const int lane = sm90::lane_index();
-#pragma unroll
-    for (int block = 0; block < Block::kHeadSize / 16; ++block) {
-      stage_block<typename Base::T>(tile.address(lane % 16, 16 * block + lane / 16 * 8), values + 8 * block,
-                                    {scale, scale});
-    }
-    sm90::fence_async_proxy();
-    __syncwarp();
-    if (sm90::elect_one()) map.store(tile, item.keys(item.head), item.first + this->first_row());
+    store_staged(map, item.keys(item.head), item.first + this->first_row(), tile, values, {scale, scale});
     __syncwarp();
   }
 
@@ -327,28 +314,29 @@ class SinglePassConsumer : KeyConsumer<Block> {
 
  private:
   static constexpr int kEndBarrier = 3;  // after ping-pong's
+  // Otherwise ptxas finds no registers for three products at once.
+  static constexpr bool kAwaitsDk = Block::kHeadSize > 96;
 
   TWINATTN_DEVICE bool is_late() const { return Block::Tiling::kDelaysDq && this->warpgroup_ == 0; }
 
   TWINATTN_DEVICE bool step(const Item& item) {
     Pairs weights, ds;
     const bool last = this->compute_operands(item, weights, ds);
-    this->start_dv(weights);
-    dq_.write(ds);
+    dq_.write(ds);  // first, so that its fence has little left to wait for
     if constexpr (Block::Tiling::kDelaysDq) {
-      add_dq_beside_dk(ds, last);
-      this->finish_step(weights, ds, Block::kBorrowsStage && last);
+      add_dq_between_dk_and_dv(weights, ds, last);
     } else {
       const bool ends = last && this->warpgroup_ == 1;
       const DqNote note{this->note().dq, ends ? a_.group_of(item) : DqNote::kGoesOn};
       Dq dq;
+      this->start_dv(weights);
       this->start_dk(ds);
       dq_.share();
       release_early(last);
       dq_.start(dq);
       this->template finish_step<1>(weights, ds, Block::kBorrowsStage && last);
       sm90::finish_products<0>(dq);
-      this->release_if(last, shared_.held_pipe);
+      shared_.held_pipe.release_if(last);
       this->await_stores();
       dq_.hand_over(dq, note);
     }
@@ -356,32 +344,42 @@ class SinglePassConsumer : KeyConsumer<Block> {
     return last;
   }
 
-  TWINATTN_DEVICE void add_dq_beside_dk(Pairs& ds, bool last) {
+  // The next step needs q first, so dk goes first and q's stage is released on its own.
+  TWINATTN_DEVICE void add_dq_between_dk_and_dv(Pairs& weights, Pairs& ds, bool last) {
+    const bool releases = !(Block::kBorrowsStage && last);
+    this->start_dk(ds);
     dq_.share();
     release_early(last);
     if (is_late() && is_first_) {
-      this->start_dk(ds);
+      this->start_dv(weights);
       owed_ = this->note().dq;
+      sm90::finish_products<1>(ds);
+      shared_.pipe.release_if(releases, at_);
       this->await_stores();
     } else {
       Dq dq;
-      dq_.start(dq);
-      this->start_dk(ds);
+      if constexpr (!kAwaitsDk) dq_.start(dq);
       float* const tile = is_late() ? owed_ : this->note().dq;
       owed_ = this->note().dq;
-      sm90::finish_products<1>(dq);
-      this->release_if(last & !is_late(), shared_.held_pipe);
+      if constexpr (kAwaitsDk)
+        sm90::finish_products<0>(ds), shared_.pipe.release_if(releases, at_), dq_.start(dq);
+      this->start_dv(weights);
+      sm90::finish_products<1>(dq, ds);
+      if constexpr (!kAwaitsDk) shared_.pipe.release_if(releases, at_);
+      shared_.held_pipe.release_if(last & !is_late());
       this->await_stores();
       dq_.hand_over(dq, {tile, DqNote::kGoesOn});
     }
+    this->finish_step(weights, ds, !releases);
   }
 
   // Halfway through a step, the last is done with v, and the first with the stage that dv left from.
   TWINATTN_DEVICE void release_early(bool last) {
-    this->release_if(last, shared_.v_pipe);
+    shared_.v_pipe.release_if(last);
     if constexpr (Block::kBorrowsStage) {
       sm90::bulk_wait_read_older();
-      this->release_if(keeps_stage_, shared_.pipe, at_.stage ^ 1);
+      shared_.pipe.release_if(keeps_stage_, {at_.stage ^ 1});
+      if constexpr (Block::Tiling::kDelaysDq) shared_.dp_pipe.release_if(keeps_stage_, {at_.stage ^ 1});
       keeps_stage_ = last;
     }
   }
@@ -441,7 +439,7 @@ class DvConsumer : BackwardWarp<Block> {
     sm90::start_product(scores, sm90::rows_of(shared_.k[0]), sm90::rows_of(shared_.q[at_.stage]), false);
     const bool last = this->is_last();
     const StreamedRowTerms<Block::kQueries> terms(shared_.terms[at_.stage]);
-    this->with_rule(item, terms, [&](const auto& rule, const auto&... features) {
+    this->with_rule(item, this->note().step.first, terms, [&](const auto& rule, const auto&... features) {
       sm90::finish_products<0>(scores);
       if (last) this->release_held();
       if constexpr (Block::kGeneral) {
@@ -455,7 +453,7 @@ class DvConsumer : BackwardWarp<Block> {
     });
     typename Base::Pairs weights;
     sm90::pack<typename Base::T>(weights, scores);
-    shared_.dp_operand_loaded[at_.stage].wait(at_.parity);
+    shared_.dp_pipe.wait(at_);
     sm90::start_product(dv_, weights, sm90::columns_of(shared_.dout[at_.stage]), true);
     sm90::finish_products<0>(weights, dv_);
     shared_.pipe.release(at_);
@@ -496,7 +494,7 @@ class DkConsumer : BackwardWarp<Block> {
   TWINATTN_DEVICE bool step(const typename Block::PassItem& item) {
     typename Base::Values dp;
     shared_.pipe.wait(at_);
-    shared_.dp_operand_loaded[at_.stage].wait(at_.parity);
+    shared_.dp_pipe.wait(at_);
     sm90::start_product(dp, sm90::rows_of(shared_.v[0]), sm90::rows_of(shared_.dout[at_.stage]), false);
     const bool last = this->is_last();
     sm90::finish_products<0>(dp);

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     shared.v_pipe.init(1, Block::kConsumerWarps);
     shared.factor_pipe.init(Block::kConsumerWarps / 2, Block::kConsumerWarps / 2);
     shared.pipe.init(1, Block::kConsumerWarps);
-    for (sm90::Barrier& barrier : shared.dp_operand_loaded) barrier.init(1);
+    shared.dp_pipe.init(1, Block::kConsumerWarps);
     for (sm90::Barrier& barrier : shared.ds_stored) barrier.init(Block::kConsumerWarps);
     shared.dq_pipe.init(Block::kConsumerWarps / 2, 1);
     shared.first_cleared.init(1);

@@ -180,31 +180,35 @@ class BackwardStreamer {
       if constexpr (Block::kMayStoreDs) note.ds = a_.stored_ds.head(a_.p, item.b, h);
       const int other_bytes = Block::Bias::bytes(a_.bias) + (has_terms ? sizeof(shared_.terms[0]) : 0);
       if constexpr (Block::kHoldsKeys) {
-        load(a_.q, shared_.q, a_.dout, shared_.dout, item.queries(h), step.first, loads, other_bytes, loaded);
+        load(a_.q, shared_.q, item.queries(h), step.first, loads, other_bytes, loaded);
         if (has_terms) {
           sm90::bulk_load(sm90::shared_address(&shared_.terms[at_.stage]), a_.query_tiles.terms_of(tile),
                           sizeof(shared_.terms[0]), loaded);
         }
       } else {
-        load(a_.k, shared_.k, a_.v, shared_.v, item.keys(item.kv_head), step.first, loads, other_bytes,
-             loaded);
+        load(a_.k, shared_.k, item.keys(item.kv_head), step.first, loads, other_bytes, loaded);
       }
       shared_.bias.load(a_.bias, at_.stage, item, h, step, loaded);
+    }
+    __syncwarp();
+    if constexpr (Block::Tiling::kDelaysDq) shared_.dp_pipe.acquire(at_);
+    if (sm90::elect_one()) {
+      sm90::Barrier& dp_loaded = shared_.dp_pipe.full[at_.stage];
+      if constexpr (Block::kHoldsKeys) {
+        load(a_.dout, shared_.dout, item.queries(h), step.first, loads, 0, dp_loaded);
+      } else {
+        load(a_.v, shared_.v, item.keys(item.kv_head), step.first, loads, 0, dp_loaded);
+      }
     }
     __syncwarp();
     at_.advance();
   }
 
-  // The streamed operand of the scores, and that of dP.
-  template <class First, class Second>
-  TWINATTN_DEVICE void load(const TokenMap& first_map, First* first, const TokenMap& second_map,
-                            Second* second, Span span, int row, bool loads, int other_bytes,
+  template <class Tile>
+  TWINATTN_DEVICE void load(const TokenMap& map, Tile* tiles, Span span, int row, bool loads, int other_bytes,
                             sm90::Barrier& loaded) const {
-    sm90::Barrier& second_loaded = shared_.dp_operand_loaded[at_.stage];
-    loaded.arrive_expecting((loads ? First::kBytes : 0) + other_bytes);
-    if (loads) first_map.load(first[at_.stage], span, row, loaded);
-    second_loaded.arrive_expecting(loads ? Second::kBytes : 0);
-    if (loads) second_map.load(second[at_.stage], span, row, second_loaded);
+    loaded.arrive_expecting((loads ? Tile::kBytes : 0) + other_bytes);
+    if (loads) map.load(tiles[at_.stage], span, row, loaded);
   }
 
   static TWINATTN_DEVICE void clear_terms(RowTerms<kStreamedRows>& terms) {

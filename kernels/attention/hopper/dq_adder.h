@@ -85,8 +85,9 @@ class DqProduct {
   template <class Fill>
   TWINATTN_DEVICE void send(DqNote note, Fill fill) {
     sm90::Barrier& filled = shared_.dq_pipe.acquire(staging_);
-    if (part_.is_needed()) fill();
+    // After the share, the note's registers would first have to wait for its stores to leave.
     if (part_.warp % 4 == 0) shared_.dq_notes[staging_.stage] = note;
+    if (part_.is_needed()) fill();
     filled.arrive_warp();
     staging_.parity ^= 1;
   }

@@ -23,6 +23,11 @@ class ForwardConsumer {
   static constexpr bool kFloat8 = std::is_same_v<Factor, sm90::Float8>;
   using Softmax = std::conditional_t<kFloat8, Fp8Softmax, RunningSoftmax>;
   using Totals = std::conditional_t<kFloat8, Fp8Totals<Tiling::kValueSize>, char>;
+  // A product this narrow ends soon enough to round each weight as it comes, and a third warpgroup fills the
+  // wait.
+  static constexpr bool kIsNarrow = Tiling::kValueSize <= 64 && Block::kWarpgroups == 3 && !kIsIrregular;
+  // Otherwise a step computes this many weights while it tests the scores, as far as registers allow.
+  static constexpr int kEarly = Block::kWarpgroups == 2 ? 16 : 8;
 
  public:
   TWINATTN_DEVICE ForwardConsumer(const ForwardArguments& a, Block& shared, int warp)
@@ -102,7 +107,9 @@ class ForwardConsumer {
     k_at_.advance();
   }
 
-  TWINATTN_DEVICE void release_values() {
+  TWINATTN_DEVICE void finish_values(bool real) {
+    sm90::finish_products<0>(out_, weights_);
+    if (!real) return;
     shared_.v_pipe.release(v_at_);
     v_at_.advance();
   }
@@ -117,7 +124,8 @@ class ForwardConsumer {
     }
   }
 
-  // Returns whether this was the item's last tile.
+  // Returns whether this was the item's last tile. A warp's own instructions set the pace as much as the
+  // tensor cores do, so all that is rare hides behind one branch.
   template <bool kOpensItem>
   TWINATTN_DEVICE bool step() {
     const bool has_weights = !kOpensItem || count_ > 0;
@@ -135,58 +143,81 @@ class ForwardConsumer {
     if (!Tiling::kQueriesInRegisters && last) shared_.q_pipe[warpgroup_].release(q_at());
     const Softmax previous = softmax_;
     if constexpr (kOpensItem) softmax_ = Softmax();
-    const bool moved = weigh<kOpensItem>(scores, tile, clipped);
+    if constexpr (kGeneral) add_terms(scores, tile);
+    if (clipped | (!kGeneral && !kIsIrregular && a_.p.softcap.narrow != 0))
+      finish_scores(scores, tile, clipped);
+    // Otherwise ptxas moves scores to other registers in every step, for the draft mask's sake.
+    if constexpr (kIsIrregular) sm90::pin(scores);
 
-    sm90::pin(scores);
-    sm90::finish_products<0>(out_, weights_);
-    if (has_weights) release_values();
-    sm90::pack<Factor>(weights_, scores);
-    if constexpr (kOpensItem) {
-      if (has_weights) store(previous);
-    } else if (moved) {
-      softmax_.rescale(out_);
+    if constexpr (kOpensItem || kGeneral) {
+      const bool moved =
+          softmax_.template absorb<!kOpensItem, kIsIrregular>(scores, shared_.scaling, unit_log2e_);
+      if (kGeneral && a_.p.dropout)
+        view_of(tile).draw_dropout([&](int e, bool kept) { scores[e] = kept ? scores[e] : 0; });
+      sm90::pin(scores);
+      finish_values(has_weights);
+      sm90::pack<Factor>(weights_, scores);
+      if constexpr (kOpensItem) {
+        if (has_weights) store(previous);
+      } else if (moved) {
+        softmax_.rescale(out_);
+      }
+    } else if constexpr (kIsNarrow) {
+      finish_values(true);
+      softmax_.template absorb_by_sums<T>(weights_, out_, scores, shared_.scaling, unit_log2e_);
+    } else {
+      weigh_eagerly(scores);
     }
     accumulating_ = !kOpensItem;
     return last;
   }
 
-  template <bool kOpensItem>
-  TWINATTN_DEVICE bool weigh(float (&scores)[kKeys / 2], Step tile, bool clipped) {
-    const Params& p = a_.p;
-    const Scaling& scaling = shared_.scaling;
-    const ScoreTile<T, Axis::queries, kKeys> view(p, item(), item().first + 16 * warp_, tile.first,
-                                                  &item().terms);
-    if (!kIsIrregular && p.softcap.narrow != 0) scaling.apply_softcap(scores);
-    if constexpr (kGeneral) {
-      if (p.bias && !a_.bias) view.prefetch_next_bias();
-      view.add_terms(scores, scaling, converts_, __any_sync(sm90::kAllLanes, tile.partial),
-                     shared_.bias.reader(a_.bias, k_at_.stage, warp_));
-      // The bias shares their stage.
-      release_keys();
+  TWINATTN_DEVICE void weigh_eagerly(float (&scores)[kKeys / 2]) {
+    float early[kEarly];
+    softmax_.template absorb_eagerly<kIsIrregular>(early, scores, shared_.scaling, unit_log2e_, [&] {
+      sm90::finish_products<0>(out_, weights_), softmax_.rescale(out_), sm90::pin(out_);
+    });
+    finish_values(true);
+#pragma unroll
+    for (int e = 0; e < kKeys / 2; e += 2) {
+      const float* pair = (e < kEarly ? early : scores) + e;
+      weights_[e / 2] = sm90::pack<T>(pair[0], pair[1]);
     }
-    if (clipped) {
-      if constexpr (Block::kGathersKeys) {
-        if (p.has_fp8_keys()) multiply(scores, item().k_scale);
-        if (p.softcap.narrow != 0) scaling.apply_softcap(scores);
-      }
-      if (!kGeneral && converts_) scaling.convert(scores);
-      hide_unseen(scores, tile.first);
-      const Sequence& s = item().sequence;
-      if (kIsIrregular && p.draft_mask &&
-          __any_sync(sm90::kAllLanes, tile.first + kKeys > s.offset && tile.first < s.k_length))
-        hide_drafts(scores, p, s, item().b, {token(item(), own_row(0)), token(item(), own_row(1))},
-                    tile.first);
-    }
-    // Otherwise ptxas moves scores to other registers in every step, for the draft mask's sake.
-    if constexpr (kIsIrregular) sm90::pin(scores);
-    const bool moved = softmax_.template absorb<!kOpensItem, kIsIrregular>(scores, scaling, unit_log2e_);
-    if (kGeneral && p.dropout) view.draw_dropout([&](int e, bool kept) { scores[e] = kept ? scores[e] : 0; });
-    return moved;
+    sm90::pin(weights_);
   }
 
-  // The step for E4M3 products, where each query and each tile of keys has a scale. They are so quick that
-  // a warp's own instructions set the pace. So the tile's description is read under q.k, and all that is rare
-  // hides behind one branch.
+  TWINATTN_DEVICE ScoreTile<T, Axis::queries, kKeys> view_of(Step tile) const {
+    return {a_.p, item(), item().first + 16 * warp_, tile.first, &item().terms};
+  }
+
+  TWINATTN_DEVICE void add_terms(float (&scores)[kKeys / 2], Step tile) {
+    if (a_.p.softcap.narrow != 0) shared_.scaling.apply_softcap(scores);
+    if (a_.p.bias && !a_.bias) view_of(tile).prefetch_next_bias();
+    view_of(tile).add_terms(scores, shared_.scaling, converts_, __any_sync(sm90::kAllLanes, tile.partial),
+                            shared_.bias.reader(a_.bias, k_at_.stage, warp_));
+    // The bias shares their stage.
+    release_keys();
+  }
+
+  // Applies the rest of the rules that change or hide scores.
+  TWINATTN_DEVICE void finish_scores(float (&scores)[kKeys / 2], Step tile, bool clipped) const {
+    const Params& p = a_.p;
+    const bool has_softcap = !Tiling::kIsLean && p.softcap.narrow != 0,
+               has_scale = Block::kGathersKeys && p.has_fp8_keys();
+    if (!kGeneral && (has_scale | has_softcap | converts_)) {
+      if (has_scale) multiply(scores, item().k_scale);
+      if (has_softcap) shared_.scaling.apply_softcap(scores);
+      if (converts_) shared_.scaling.convert(scores);
+      if (!kIsIrregular && !clipped) return;
+    }
+    hide_unseen(scores, tile.first);
+    const Sequence& s = item().sequence;
+    if (kIsIrregular && p.draft_mask &&
+        __any_sync(sm90::kAllLanes, tile.first + kKeys > s.offset && tile.first < s.k_length))
+      hide_drafts(scores, p, s, item().b, {token(item(), own_row(0)), token(item(), own_row(1))}, tile.first);
+  }
+
+  // The step for E4M3 products, where each query and each tile of keys has a scale.
   template <bool kOpensItem>
   TWINATTN_DEVICE bool float8_step() {
     const bool has_weights = !kOpensItem || count_ > 0;
@@ -221,8 +252,7 @@ class ForwardConsumer {
         if (starts_run && !Totals::kAddsLate) runs_.start_run(out_, shared_.totals[warp_], tile);
       }
     }
-    sm90::finish_products<0>(out_, weights_);
-    if (has_weights) release_values();
+    finish_values(has_weights);
     softmax_.weigh(scores, unit);
     sm90::pack<Factor>(weights_, scores);
     if constexpr (kOpensItem) {
@@ -288,6 +318,8 @@ class ForwardConsumer {
     const float scale[2] = {__shfl_sync(sm90::kAllLanes, finished.out_scale * v_scale, 0, 4),
                             __shfl_sync(sm90::kAllLanes, finished.out_scale * v_scale, 1, 4)};
     if (Block::kStagesOutput && (kGeneral || kFloat8 || rows.slab_heads == 1)) {
+      sm90::bulk_wait_read();
+      __syncwarp();
       if constexpr (Block::kStagesOutput)
         store_staged(a_.out, done.queries(slab.head), slab.token + first_row(), shared_.out[warp_], out_,
                      scale);

@@ -151,12 +151,17 @@ TWINATTN_DEVICE void stream_tiles(const ForwardArguments& a, Block& shared, cons
     typename Block::RowItem& item = shared.items[count];
     StepWalk<Axis::queries, Block::kQueries, Block::kKeys, Block::kGeneral || Block::kGathersKeys> walk(
         item.seen, a.tile_map, item, item.head);
-    for (bool last = false; !last; at.advance()) {
+    for (bool last = false, ends = false; !last; at.advance()) {
       // An item that sees nothing still has rows to write, so it gets one tile past the last key.
       const Step step = walk.done() ? Step{round_up(item.sequence.k_length, Block::kKeys), true, false}
                                     : walk.take(a.tile_map, item, item.head);
       last = step.last;
-      if (kIsKeys && last) shared.items.announce_end(item);
+      if (kIsKeys && !ends) {
+        // The next item's queries then have kFewSteps steps to arrive.
+        ends = last || (!Block::kGeneral &&
+                        step.first + (kFewSteps - Block::kStages + 1) * Block::kKeys >= item.seen.end);
+        if (ends) shared.items.announce_end(item);
+      }
       if constexpr (Block::kGathersKeys) {
         if (__any_sync(sm90::kAllLanes, a.gathered.always || step.first < item.first_seen)) {
           sm90::Barrier& loaded = pipe.acquire(at);

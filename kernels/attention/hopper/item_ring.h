@@ -27,7 +27,7 @@ struct ItemRing {
     published[count % kSize].arrive_warp();
     __syncwarp();
   }
-  // Behind a long item, the scheduler takes the next only when the last tile is about to be loaded. Any
+  // Behind a long item, the scheduler takes the next only when the last tiles are about to be loaded. Any
   // sooner, and the blocks would share the work before they know who finishes first.
   TWINATTN_DEVICE void announce_end(const Entry& item) {
     if (item.is_long) ending.arrive_warp();

@@ -22,18 +22,43 @@ TWINATTN_DEVICE void add_alibi_tile(float (&scores)[kCount], const float (&slope
     scores[e] = add_alibi(scores[e], slope[row_of(e)], distance[row_of(e)] - column_of(e));
 }
 
-// Hides the columns outside each row's range. `first` is the tile's first column.
+// Which of a thread's columns each of its two rows sees, one bit each.
+class VisibleColumns {
+ public:
+  VisibleColumns() = default;
+  // `first` is the tile's first column.
+  TWINATTN_DEVICE VisibleColumns(const Range (&visible)[2], int first) {
+    const int own = first + sm90::lane_index() % 4 * 2;
+    for (int r = 0; r < 2; ++r) bits_[r] = before(visible[r].end - own) & ~before(visible[r].begin - own);
+  }
+
+  // One instruction turns seven bits into predicates, where comparing would take one each.
+  template <int kCount>
+  TWINATTN_DEVICE void hide_others(float (&scores)[kCount]) const {
+    static_assert(kCount <= 64);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (int n = 0; n < kCount / 2; ++n) {
+        float& score = scores[n / 2 * 4 + 2 * r + n % 2];
+        score = bits_[r] & 1u << n ? score : -kInfinity;
+      }
+    }
+  }
+
+ private:
+  static TWINATTN_DEVICE uint32_t before(int distance) {
+    const uint32_t columns = clamp(distance, 0, 128);
+    return (uint64_t{1} << (columns / 8 * 2 + lesser(columns % 8, 2u))) - 1;
+  }
+
+  uint32_t bits_[2];
+};
+
+// Hides the columns outside each row's range.
 template <int kCount>
 TWINATTN_DEVICE void hide_outside(float (&scores)[kCount], const Range (&visible)[2], int first) {
-  const int own = first + sm90::lane_index() % 4 * 2;
-  if (__any_sync(sm90::kAllLanes, greater(visible[0].begin, visible[1].begin) > first)) {
-    const int begin[2] = {visible[0].begin - own, visible[1].begin - own};
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) scores[e] = column_of(e) < begin[row_of(e)] ? -kInfinity : scores[e];
-  }
-  const int end[2] = {visible[0].end - own, visible[1].end - own};
-#pragma unroll
-  for (int e = 0; e < kCount; ++e) scores[e] = column_of(e) >= end[row_of(e)] ? -kInfinity : scores[e];
+  VisibleColumns(visible, first).hide_others(scores);
 }
 
 // One bit for each element of an accumulator.

@@ -96,13 +96,11 @@ TWINATTN_DEVICE void stage_block(uint32_t to, const float* values, const float (
   sm90::store_matrices<false>(to, pairs);
 }
 
-// Through the warp's own tile and TMA, which lets the warp go on at once.
+// Through the warp's own tile and TMA, which lets the warp go on at once. The tile must be free.
 template <class Staging>
 TWINATTN_DEVICE void store_staged(const TokenMap& map, Span span, int first_row, Staging& staging,
                                   const float (&values)[Staging::kColumns / 2], const float (&scale)[2]) {
   const int lane = sm90::lane_index();
-  sm90::bulk_wait_read();
-  __syncwarp();
 #pragma unroll
   for (int block = 0; block < Staging::kColumns / 16; ++block) {
     stage_block<typename Staging::Element>(staging.address(lane % 16, 16 * block + lane / 16 * 8),

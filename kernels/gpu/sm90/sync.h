@@ -25,6 +25,11 @@ struct Barrier {
     __syncwarp();
     if (elect_one()) arrive();
   }
+  // Unlike an `if` round arrive_warp(), this takes no jump.
+  TWINATTN_DEVICE void arrive_warp_if(bool wanted) {
+    __syncwarp();
+    if (elect_one() & wanted) arrive();
+  }
   // Arrives, and holds the phase open until bulk copies have delivered that many bytes.
   TWINATTN_DEVICE void arrive_expecting(int bytes) { mbarrier_arrive_expecting(shared_address(this), bytes); }
   // Holds the phase open until this thread's cp.async copies so far have landed. It is not an arrival.
@@ -72,6 +77,9 @@ struct Pipe {
   }
   TWINATTN_DEVICE void wait(Cursor<kStages> at) { full[at.stage].wait(at.parity); }
   TWINATTN_DEVICE void release(Cursor<kStages> at) { empty[at.stage].arrive_warp(); }
+  TWINATTN_DEVICE void release_if(bool wanted, Cursor<kStages> at = {}) {
+    empty[at.stage].arrive_warp_if(wanted);
+  }
 };
 
 // Makes warpgroups issue their matrix work in rotation, so that one's softmax runs under another's products.
