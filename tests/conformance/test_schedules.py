@@ -243,6 +243,13 @@ def test_many_tiles_on_keys_that_stay_in_shared_memory(target, features, head_si
 
 
 @on(ON_HOPPER)
+@pytest.mark.parametrize(("features", "schedule"), [("causal", "one_pass"), ("mask_of_keys", "many_passes")])
+def test_a_small_call_on_few_tiles_of_keys(target, features, schedule):
+    with scheduled(target, schedule):
+        target.check(target.case(features, queries=118, keys=149, head_size=80))
+
+
+@on(ON_HOPPER)
 def test_one_slab_of_wide_queries_to_each_block(target):
     sizes = {"queries": 11, "keys": 230, "heads": 8, "kv_heads": 2, "head_size": 184}
     with scheduled(target, "tiles"):

@@ -113,9 +113,9 @@ int plan_slice_groups(const Params& p, const PassesPlan& plan, int multiprocesso
   return best;
 }
 
-// Up to a few tiles of keys, clearing and rounding a float32 dq costs more than computing the scores twice:
-// two passes gain about 20%. That buffer also gives each sequence whole tiles, which many short ones would
-// leave empty.
+// Up to a few tiles of keys, clearing and rounding a float32 dq that outgrows L2 costs more than computing
+// the scores twice: two passes gain about 20%. That buffer also gives each sequence whole tiles, which many
+// short ones would leave empty.
 bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter) {
   constexpr int kFewKeys = 384, kMostPadding = 2;
   if (g.deterministic || std::max(p.head_size, p.value_size) > kWidestOnePass) return false;
@@ -131,7 +131,9 @@ bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter) 
   const double seen = typical.keys_seen * typical.evenness;
   if (bytes > kCachedBytes && seen <= (is_large ? kFewKeysOfLargeHeads : kFewKeys)) return false;
   if (is_large && seen <= kFewKeys) return false;
-  return p.kv_tokens > kFewKeys && bytes <= kMostPadding * std::max(unpadded, key_bytes(p));
+  // A small plain call gains 8% from one pass on any number of keys. Past head size 64 it must be smaller.
+  const bool is_small = !p.is_general() && bytes <= (p.head_size <= 64 ? kCachedBytes : kCachedBytes / 3);
+  return (p.kv_tokens > kFewKeys || is_small) && bytes <= kMostPadding * std::max(unpadded, key_bytes(p));
 }
 
 }  // namespace
