@@ -65,7 +65,8 @@ TWINATTN_DEVICE int64_t block_index() { return int64_t(blockIdx.y) * gridDim.x +
 TWINATTN_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 TWINATTN_DEVICE int warp_index() { return threadIdx.x / kWarpSize; }
 
-// A kernel that starts early must wait before it writes global memory, or trusts what it reads there.
+// Under programmatic dependent launch, a kernel must wait before it writes global memory, or trusts what it
+// reads there.
 #if defined(__NVCC__) && __CUDA_ARCH__ >= 900
 TWINATTN_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 TWINATTN_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

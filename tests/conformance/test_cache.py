@@ -117,7 +117,7 @@ def test_long_uneven_caches(target, features, options):
 
 @on(TORCH_KERNELS)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (5, 1), (16, 1), (67, 1), (16, 8)])
-def test_caches_split_into_few_and_many_pieces(target, heads, kv_heads):
+def test_caches_in_few_and_many_splits(target, heads, kv_heads):
     lengths = [65, 129, 193, 257, 321, 1100, 2200]
     check(target, "sinks", lengths, heads=heads, kv_heads=kv_heads, head_size=24, value_size=136)
 

@@ -91,7 +91,7 @@ def test_a_long_cache_beside_a_short_one(target):
 
 @on(latent(gpu_only(TORCH_KERNELS)))
 @pytest.mark.parametrize(("batch", "length"), [(1, 4100), (8, 1100)])
-def test_equal_lengths_in_many_pieces(target, batch, length):
+def test_equal_lengths_in_many_splits(target, batch, length):
     check(target, "sinks", [length] * batch, heads=5)
 
 
@@ -111,7 +111,7 @@ def test_several_tiles_of_rows_in_a_window(target, heads, queries):
 
 @on(latent(gpu_only(CPU_AND_16_BIT)))
 @pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
-def test_pieces_keep_the_range_of_bfloat16(target, factor):
+def test_splits_keep_the_range_of_bfloat16(target, factor):
     case, expected = make(target, lengths=[700, 9])
     q, cache = (case[name].astype(np.float32) for name in ("q", "k_cache"))
     scaled = {"q": (q / factor).astype(target.dtype), "k_cache": (cache * factor).astype(target.dtype)}

@@ -177,8 +177,8 @@ def test_caches(target, options):
 
 
 @on()
-def test_merging_few_and_many_pieces(target):
-    cache.test_caches_split_into_few_and_many_pieces(target, heads=5, kv_heads=1)
+def test_merging_few_and_many_splits(target):
+    cache.test_caches_in_few_and_many_splits(target, heads=5, kv_heads=1)
 
 
 @on(gpus=["sm_86", "gfx942"])

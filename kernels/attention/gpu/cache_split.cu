@@ -9,29 +9,29 @@ namespace {
 
 constexpr int kThreads = 128, kWarps = kThreads / gpu::kWarpSize;
 
-// Joins every `step`th piece of the unit that starts in `block`. The loads go out together, since their
+// Joins every `step`th KV split of the unit that starts in `block`. The loads go out together, since their
 // latency is most of the kernel's time.
 template <int kAtOnce>
-TWINATTN_DEVICE PartialRow<4> join_pieces(const CacheSplit& split, int block, int followers, int first,
-                                          int step, int row, int feature) {
+TWINATTN_DEVICE PartialRow<4> join_kv_splits(const CacheSplit& split, int block, int followers, int first,
+                                             int step, int row, int feature) {
   PartialRow<4> total;
   feature = lesser(feature, split.partial_stride - 4);
   for (; first <= followers; first += step * kAtOnce) {
-    PartialRow<4> pieces[kAtOnce];
+    PartialRow<4> kv_splits[kAtOnce];
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
-      const int piece = first + n * step;
-      const int at = (2 * (block + piece * split.abreast) + (piece == 0)) * split.tile_rows + row;
-      if (piece <= followers)
-        pieces[n].load(split.partial_state + 2 * at,
-                       split.partial_out + (at * split.partial_stride + feature));
+      const int kv_split = first + n * step;
+      const int at = (2 * (block + kv_split * split.abreast) + (kv_split == 0)) * split.tile_rows + row;
+      if (kv_split <= followers)
+        kv_splits[n].load(split.partial_state + 2 * at,
+                          split.partial_out + (at * split.partial_stride + feature));
     }
-    total.join(pieces);
+    total.join(kv_splits);
   }
   return total;
 }
 
-// Each follower of a unit brings a warp for each of its rows. So where one warp would have many pieces to
+// Each follower of a unit brings a warp for each of its rows. So where one warp would have many KV splits to
 // join, there are enough for a whole block to take each row.
 template <int kAtOnce, int kFeatures>
 TWINATTN_KERNEL(kThreads, 1)
@@ -51,15 +51,15 @@ void merge_rows(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONST
 #pragma unroll 1
   for (int first = 0; row < unit.rows && first < p.value_size; first += 4 * gpu::kWarpSize) {
     const PartialRow<4> total =
-        join_pieces<kAtOnce>(split, follower - unit.rank * split.abreast, unit.followers, together ? warp : 0,
-                             together ? kWarps : 1, row, first + 4 * lane);
+        join_kv_splits<kAtOnce>(split, follower - unit.rank * split.abreast, unit.followers,
+                                together ? warp : 0, together ? kWarps : 1, row, first + 4 * lane);
     for (int e = 0; e < 4; ++e) parts[warp].out[first + 4 * lane + e] = total.out[e];
     if (lane == 0) parts[warp].maximum = total.maximum, parts[warp].sum = total.sum;
   }
   __syncthreads();
   if (row >= unit.rows) return;
 
-  CachePiece whole{unit.b, unit.kv_head, unit.first_row, unit.rows, {}, -1, {}};
+  KvSplit whole{unit.b, unit.kv_head, unit.first_row, unit.rows, {}, -1, {}};
   whole.sequence.q_start = unit.q_start;
   whole.sequence.valid = unit.valid;
   if (together) return write_joined<kWarps>(p, split, whole, row, parts, threadIdx.x, kThreads);
@@ -118,10 +118,10 @@ CacheSplit plan_cache_split(const Params& p, int tile_rows, int tile_keys, int b
 }
 
 void merge_partials(const Params& p, const CacheSplit& split, Context& context) {
-  const int most_pieces = split.unit_blocks ? split.unit_blocks : split.shares;
-  if (most_pieces < 2) return;
+  const int most_kv_splits = split.unit_blocks ? split.unit_blocks : split.shares;
+  if (most_kv_splits < 2) return;
   if (p.value_size > kMaxNarrowHeadSize) return launch_merge<8, kMaxHeadSize>(p, split, context);
-  if (most_pieces <= 4 * kWarps) return launch_merge<4>(p, split, context);
+  if (most_kv_splits <= 4 * kWarps) return launch_merge<4>(p, split, context);
   launch_merge<8>(p, split, context);
 }
 

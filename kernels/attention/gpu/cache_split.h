@@ -9,7 +9,7 @@
 //
 // A unit is one tile of query rows of one sequence and KV head; the rows run over (query, head in the group).
 // The units' key tiles, laid end to end, are cut into equal shares. So a block has at most two units that it
-// shares with others, its first and its last, and merge_partials() joins those pieces. A few neighbouring
+// shares with others, its first and its last, and merge_partials() joins those KV splits. A few neighbouring
 // KV heads take each share side by side, so that they read the same DRAM pages at the same time.
 //
 // Finding a share takes about 1.6 us on an H100. So where few units cannot differ much, each gets the same
@@ -44,11 +44,11 @@ CacheSplit plan_cache_split(const Params& p, int tile_rows, int tile_keys, int b
 void merge_partials(const Params& p, const CacheSplit& split, Context& context);
 
 // The keys of one unit that one block reads.
-struct CachePiece {
+struct KvSplit {
   int b, kv_head;
   int first_row, rows;
   Range keys;  // may be empty; its rows must be written all the same
-  int slot;    // negative when the piece is the whole unit
+  int slot;    // negative when the KV split is the whole unit
   Sequence sequence;
 
   TWINATTN_DEVICE int query(const Params& p, int row) const { return (first_row + row) / p.group; }
@@ -57,25 +57,25 @@ struct CachePiece {
   }
 };
 
-// Writes one row of a piece, a number at a time.
+// Writes one row of a KV split, a number at a time.
 class CacheRowWriter {
  public:
-  // `sum` is that of exp(score - maximum) over the piece, or NaN if the row sees a bad page. One of the row's
-  // threads, its leader, also writes what the row has once. `Piece` places rows as CachePiece does.
-  template <class Piece>
-  TWINATTN_DEVICE CacheRowWriter(const Params& p, const CacheSplit& split, const Piece& piece, int row,
+  // `sum` is that of exp(score - maximum) over the KV split, or NaN if the row sees a bad page. One of the
+  // row's threads, its leader, also writes what the row has once. `Split` places rows as KvSplit does.
+  template <class Split>
+  TWINATTN_DEVICE CacheRowWriter(const Params& p, const CacheSplit& split, const Split& kv_split, int row,
                                  float maximum, float sum, bool leader) {
-    if (piece.slot >= 0) {
-      const int64_t at = int64_t(piece.slot) * split.tile_rows + row;
+    if (kv_split.slot >= 0) {
+      const int64_t at = int64_t(kv_split.slot) * split.tile_rows + row;
       data_ = split.partial_out + at * split.partial_stride;
       if (leader) split.partial_state[2 * at] = maximum, split.partial_state[2 * at + 1] = sum;
       return;
     }
-    const int token = piece.sequence.q_start + piece.query(p, row), h = piece.head(p, row);
+    const int token = kv_split.sequence.q_start + kv_split.query(p, row), h = kv_split.head(p, row);
     const FinishedRow<float> finished =
-        finish_row<float>(p, piece.b, h, maximum, piece.sequence.valid ? sum : NAN);
-    if (leader) store_stats(p, piece.b, token, h, finished.stats);
-    data_ = static_cast<char*>(p.out.data) + p.out.offset(piece.b, token, h) * size_of(p.dtype);
+        finish_row<float>(p, kv_split.b, h, maximum, kv_split.sequence.valid ? sum : NAN);
+    if (leader) store_stats(p, kv_split.b, token, h, finished.stats);
+    data_ = static_cast<char*>(p.out.data) + p.out.offset(kv_split.b, token, h) * size_of(p.dtype);
     stride_ = p.out.feature_stride;
     scale_ = finished.out_scale;
     dtype_ = p.dtype;
@@ -125,7 +125,7 @@ struct alignas(8) RowPart {
 
 // Joins the parts of a row, and writes it. `thread` is one of the `threads` that take part.
 template <int kParts, int kFeatures>
-TWINATTN_DEVICE void write_joined(const Params& p, const CacheSplit& split, const CachePiece& piece, int row,
+TWINATTN_DEVICE void write_joined(const Params& p, const CacheSplit& split, const KvSplit& kv_split, int row,
                                   const RowPart<kFeatures>* parts, int thread, int threads) {
   float maximum = -kInfinity, sum = 0, weights[kParts];
   for (int n = 0; n < kParts; ++n) maximum = fmaxf(maximum, parts[n].maximum);
@@ -133,7 +133,7 @@ TWINATTN_DEVICE void write_joined(const Params& p, const CacheSplit& split, cons
     weights[n] = expf(parts[n].maximum - finite_maximum(maximum));
     sum += parts[n].sum * weights[n];
   }
-  const CacheRowWriter write(p, split, piece, row, maximum, sum, thread == 0);
+  const CacheRowWriter write(p, split, kv_split, row, maximum, sum, thread == 0);
 #pragma unroll 1
   for (int first = thread; first < p.value_size; first += 4 * threads) {
     // All four loads go first, since the compiler cannot move them past a store.
@@ -150,7 +150,7 @@ TWINATTN_DEVICE void write_joined(const Params& p, const CacheSplit& split, cons
   }
 }
 
-// A block's pieces, in order. Each thread that holds one walks the same list. `kCached` is as for
+// A block's KV splits, in order. Each thread that holds one walks the same list. `kCached` is as for
 // sequence_of().
 template <int kThreads, int kTileRows, int kTileKeys, bool kCached = true>
 class CacheWalk {
@@ -201,16 +201,16 @@ class CacheWalk {
     before_ = scratch.first_before;
   }
 
-  TWINATTN_DEVICE bool next(const Params& p, const CacheSplit& split, CachePiece& piece) {
-    if (split.unit_blocks) return position_++ == 0 && equal_piece(p, split, piece);
+  TWINATTN_DEVICE bool next(const Params& p, const CacheSplit& split, KvSplit& kv_split) {
+    if (split.unit_blocks) return position_++ == 0 && equal_kv_split(p, split, kv_split);
     Work work;
     for (;; before_ += work.total, ++b_) {
       if (position_ >= end_ || b_ == p.batch) {
         if (leader_) count_followers(split.split_units[blockIdx.x]);
         return false;
       }
-      piece.sequence = sequence_of<kCached>(p, b_);
-      work = work_of(p, split, piece.sequence);
+      kv_split.sequence = sequence_of<kCached>(p, b_);
+      work = work_of(p, split, kv_split.sequence);
       if (position_ < before_ + work.total) break;
     }
     const int unit = int((position_ - before_) / work.key_tiles);
@@ -218,24 +218,31 @@ class CacheWalk {
     const int tiles = int(lesser<int64_t>(work.key_tiles - tile, end_ - position_));
     int head_set = unit;
     Range seen = work.keys;
-    piece.b = b_;
-    piece.first_row = 0;
-    piece.rows = work.rows;
+    kv_split.b = b_;
+    kv_split.first_row = 0;
+    kv_split.rows = work.rows;
     // A decoding step waits for this code before its first load, and has no need of these divisions.
     if (work.rows > kTileRows) {
       const int row_tiles = ceil_div(work.rows, kTileRows);
       head_set = unit / row_tiles;
-      piece.first_row = unit % row_tiles * kTileRows;
-      piece.rows = lesser(kTileRows, work.rows - piece.first_row);
-      seen = keys_of_any(p, piece.sequence, piece.query(p, 0), piece.query(p, piece.rows - 1) + 1);
+      kv_split.first_row = unit % row_tiles * kTileRows;
+      kv_split.rows = lesser(kTileRows, work.rows - kv_split.first_row);
+      seen =
+          keys_of_any(p, kv_split.sequence, kv_split.query(p, 0), kv_split.query(p, kv_split.rows - 1) + 1);
     }
-    piece.kv_head = head_set * split.abreast + head_in_set_;
-    piece.keys = {greater(work.keys.begin + tile * kTileKeys, seen.begin),
-                  lesser(work.keys.begin + (tile + tiles) * kTileKeys, seen.end)};
-    piece.slot = tiles == work.key_tiles ? -1 : 2 * int(blockIdx.x) + (tile == 0);
+    kv_split.kv_head = head_set * split.abreast + head_in_set_;
+    kv_split.keys = {greater(work.keys.begin + tile * kTileKeys, seen.begin),
+                     lesser(work.keys.begin + (tile + tiles) * kTileKeys, seen.end)};
+    kv_split.slot = tiles == work.key_tiles ? -1 : 2 * int(blockIdx.x) + (tile == 0);
     if (leader_ && tile > 0) {
-      split.split_units[blockIdx.x] = {
-          b_, piece.kv_head, piece.first_row, piece.rows, piece.sequence.q_start, piece.sequence.valid, 0, 0};
+      split.split_units[blockIdx.x] = {b_,
+                                       kv_split.kv_head,
+                                       kv_split.first_row,
+                                       kv_split.rows,
+                                       kv_split.sequence.q_start,
+                                       kv_split.sequence.valid,
+                                       0,
+                                       0};
       scratch_.tiles_before = tile;
       scratch_.tiles_from = work.key_tiles - tile;
     }
@@ -262,24 +269,24 @@ class CacheWalk {
   }
 
   // Each sequence has one tile of rows.
-  TWINATTN_DEVICE bool equal_piece(const Params& p, const CacheSplit& split, CachePiece& piece) const {
+  TWINATTN_DEVICE bool equal_kv_split(const Params& p, const CacheSplit& split, KvSplit& kv_split) const {
     const uint32_t parts = split.unit_blocks, unit = blockIdx.x / parts, part = blockIdx.x - unit * parts;
-    piece.b = unit / uint32_t(p.kv_heads);
-    piece.kv_head = unit - piece.b * p.kv_heads;
-    piece.sequence = sequence_of<kCached>(p, piece.b);
-    const Work work = work_of(p, split, piece.sequence);
+    kv_split.b = unit / uint32_t(p.kv_heads);
+    kv_split.kv_head = unit - kv_split.b * p.kv_heads;
+    kv_split.sequence = sequence_of<kCached>(p, kv_split.b);
+    const Work work = work_of(p, split, kv_split.sequence);
     const Range tiles = part_of(work.key_tiles, part, parts);
-    piece.first_row = 0;
-    piece.rows = work.rows;
-    piece.keys = {work.keys.begin + tiles.begin * kTileKeys,
-                  lesser(work.keys.begin + tiles.end * kTileKeys, work.keys.end)};
-    piece.slot = parts == 1 ? -1 : 2 * int(blockIdx.x) + (part == 0);
+    kv_split.first_row = 0;
+    kv_split.rows = work.rows;
+    kv_split.keys = {work.keys.begin + tiles.begin * kTileKeys,
+                     lesser(work.keys.begin + tiles.end * kTileKeys, work.keys.end)};
+    kv_split.slot = parts == 1 ? -1 : 2 * int(blockIdx.x) + (part == 0);
     if (leader_) {
-      split.split_units[blockIdx.x] = {piece.b,    piece.kv_head,          0,
-                                       piece.rows, piece.sequence.q_start, piece.sequence.valid,
-                                       int(part),  int(parts) - 1};
+      split.split_units[blockIdx.x] = {
+          kv_split.b, kv_split.kv_head, 0, kv_split.rows, kv_split.sequence.q_start, kv_split.sequence.valid,
+          int(part),  int(parts) - 1};
     }
-    return piece.rows > 0;
+    return kv_split.rows > 0;
   }
 
   // Left to the end, where no load waits for its divisions.

@@ -4,8 +4,8 @@
 #include "kernels/attention/hopper/passes.h"
 #include "kernels/attention/hopper/tilings.h"
 
-// Attention from few rows to many keys, with split-KV. One warpgroup loads, and runs ahead from one piece of
-// work into the next. The other computes.
+// Attention from few rows to many keys, with split-KV. One warpgroup loads, and runs ahead from one KV split
+// into the next. The other computes.
 namespace twinattn::attention::hopper {
 
 template <class Block>
@@ -20,7 +20,7 @@ constexpr bool kTakesHalf =
 // from lengths that may be stale, and prefetches. Both rounds share their code, which the first one warms.
 // Equal shares are found too quickly for that to pay.
 template <class Block>
-TWINATTN_DEVICE void load_pieces(const DecodeArguments& a, Block& shared, int warp) {
+TWINATTN_DEVICE void load_kv_splits(const DecodeArguments& a, Block& shared, int warp) {
   auto sync = [] { sm90::named_barrier_wait(kLoaderBarrier, sm90::kWarpgroupThreads); };
   DecodeLoader<Block> loader(a, shared, warp);
 #pragma unroll 1
@@ -33,12 +33,12 @@ TWINATTN_DEVICE void load_pieces(const DecodeArguments& a, Block& shared, int wa
       if constexpr (Block::kDividesKeys) loader.look_up_guess();
     }
     typename Block::Walk walk(a.p, a.split, shared.walk, threadIdx.x == 0 && !guessing, sync);
-    for (CachePiece piece; __all_sync(sm90::kAllLanes, walk.next(a.p, a.split, piece));) {
+    for (KvSplit kv_split; __all_sync(sm90::kAllLanes, walk.next(a.p, a.split, kv_split));) {
       if (guessing) {
-        loader.prefetch(piece);
+        loader.prefetch(kv_split);
         break;
       }
-      loader.load(piece);
+      loader.load(kv_split);
     }
   }
   loader.finish();
@@ -60,12 +60,12 @@ __global__ void __launch_bounds__(kDecodeThreads, kTakesHalf<Block> ? 2 : 1)
 
   if (warp < 4) {
     if constexpr (kTakesHalf<Block>) sm90::shrink_registers<kLoaderRegisters>();
-    load_pieces(a, shared, warp);
+    load_kv_splits(a, shared, warp);
   } else {
     if constexpr (kTakesHalf<Block>) sm90::grow_registers<256 - kLoaderRegisters>();
     gpu::wait_for_previous_kernel();
     gpu::let_next_kernel_start();
-    for (DecodeReader<Block> reader(a, shared, warp - 4); reader.read_piece();) continue;
+    for (DecodeReader<Block> reader(a, shared, warp - 4); reader.read_kv_split();) continue;
   }
 }
 
@@ -86,7 +86,7 @@ MatrixMap map_of(const Params& p, const Rows& cache, int features) {
 template <class Block>
 void launch_decode(const Params& p, const DecodePlan& plan, Context& context) {
   DecodeArguments a;
-  // Fewer blocks than fit would be placed unevenly by an early start.
+  // Fewer blocks than fit would be placed unevenly by programmatic dependent launch.
   a.split = plan_cache_split(p, Block::kRows, Block::kKeys, kResidentBlocks<Block>, context);
   a.split.filter = plan.filter;
   if (context.sizing || a.split.blocks() == 0) return;

@@ -42,7 +42,7 @@ struct DecodeBlock {
   sm90::Pipe<1> q_pipe;
   sm90::Pipe<kStages> pipe;
   uint32_t bad_pages[kStages];  // a byte for each warp
-  CachePiece pieces[2];         // they come with q, by its parity; one with no rows is the end
+  KvSplit kv_splits[2];         // they come with q, by its parity; one with no rows is the end
   typename Walk::Scratch walk;
   RowPart<kDividesKeys ? kHeadSize : 2> parts[kDividesKeys ? kRows : 1][4];  // by row and warp
 };
@@ -56,50 +56,51 @@ class DecodeLoader {
   TWINATTN_DEVICE DecodeLoader(const DecodeArguments& a, Block& shared, int warp)
       : a_(a), p_(a.p), shared_(shared), warp_(warp) {}
 
-  TWINATTN_DEVICE void load(const CachePiece& piece) {
+  TWINATTN_DEVICE void load(const KvSplit& kv_split) {
     const int own = own_key();
-    const int end = sm90::uniform(piece.keys.end);
-    const int begin = sm90::uniform(piece.keys.begin);
+    const int end = sm90::uniform(kv_split.keys.end);
+    const int begin = sm90::uniform(kv_split.keys.begin);
     PageEntry ahead = guess_.entry;
-    if (!Block::kDividesKeys || guess_.b != piece.b || guess_.keys.begin != begin || guess_.keys.end != end)
-      ahead = look_up(piece.b, end, begin + own);
+    if (!Block::kDividesKeys || guess_.b != kv_split.b || guess_.keys.begin != begin ||
+        guess_.keys.end != end)
+      ahead = look_up(kv_split.b, end, begin + own);
     guess_.b = -1;
     for (int first = begin; first == begin || first < end; first += kTilesAtOnce * kKeys) {
       const int key = first + own;
       const Slot slot = key >= end ? Slot{0, 0, false}
                         : p_.page_table
                             ? slot_in_page(p_, ahead.page(), key)
-                            : Slot{piece.b, (Block::kGeneral ? piece.sequence.k_start : 0) + key, true};
-      ahead = look_up(piece.b, end, key + kTilesAtOnce * kKeys);
+                            : Slot{kv_split.b, (Block::kGeneral ? kv_split.sequence.k_start : 0) + key, true};
+      ahead = look_up(kv_split.b, end, key + kTilesAtOnce * kKeys);
 #pragma unroll 1
       for (int tile = 0; tile < kTilesAtOnce && first + tile * kKeys < end; ++tile)
-        load_tile(piece.kv_head, slot, end - key, kWarpKeys * tile);
+        load_tile(kv_split.kv_head, slot, end - key, kWarpKeys * tile);
       // The cache goes first, as it comes from further away.
-      if (first == begin) load_queries(piece);
+      if (first == begin) load_queries(kv_split);
     }
   }
 
-  // Brings the first 64 KB of a piece into L2, 16 keys for each lane. More would hold up the real loads.
-  // The piece may be wrong, and the cache may still be written: L2 stays coherent.
-  TWINATTN_DEVICE void prefetch(const CachePiece& piece) {
+  // Brings the first 64 KB of a KV split into L2, 16 keys for each lane. More would hold up the real loads.
+  // The KV split may be wrong, and the cache may still be written: L2 stays coherent.
+  TWINATTN_DEVICE void prefetch(const KvSplit& kv_split) {
     constexpr int kRuns = 64 * 1024 / (2 * Block::Tile::kBytes) * kKeys / kDecodeKeys;
-    guess_ = {piece.b, piece.keys};
-    const int key = piece.keys.begin + 16 * warp_ + sm90::lane_index() * kDecodeKeys;
-    if (!a_.k || !a_.v || sm90::lane_index() >= kRuns || key >= piece.keys.end) return;
-    const Slot slot = slot_of(p_, piece.b, (Block::kGeneral ? piece.sequence.k_start : 0) + key);
+    guess_ = {kv_split.b, kv_split.keys};
+    const int key = kv_split.keys.begin + 16 * warp_ + sm90::lane_index() * kDecodeKeys;
+    if (!a_.k || !a_.v || sm90::lane_index() >= kRuns || key >= kv_split.keys.end) return;
+    const Slot slot = slot_of(p_, kv_split.b, (Block::kGeneral ? kv_split.sequence.k_start : 0) + key);
     if (!slot.valid) return;
-    a_.k.prefetch<typename Block::Tile>(a_.k.at(slot.page, piece.kv_head, slot.token, 0));
-    a_.v.prefetch<typename Block::Tile>(a_.v.at(slot.page, piece.kv_head, slot.token, 0));
+    a_.k.prefetch<typename Block::Tile>(a_.k.at(slot.page, kv_split.kv_head, slot.token, 0));
+    a_.v.prefetch<typename Block::Tile>(a_.v.at(slot.page, kv_split.kv_head, slot.token, 0));
   }
 
-  // Starts to read the prefetched piece's page numbers anew, which load() needs if the guess was right.
+  // Starts to read the prefetched KV split's page numbers anew, which load() needs if the guess was right.
   TWINATTN_DEVICE void look_up_guess() {
     guess_.entry = look_up(guess_.b, guess_.keys.end, guess_.keys.begin + own_key());
   }
 
   TWINATTN_DEVICE void finish() {
     sm90::Barrier& loaded = shared_.q_pipe.acquire(q_at_);
-    if (threadIdx.x == 0) shared_.pieces[q_at_.parity].rows = 0;
+    if (threadIdx.x == 0) shared_.kv_splits[q_at_.parity].rows = 0;
     loaded.arrive_warp();
     gpu::sm80::cp_async_wait_all();
   }
@@ -139,14 +140,14 @@ class DecodeLoader {
     loaded.arrive_warp();
   }
 
-  TWINATTN_DEVICE void load_queries(const CachePiece& piece) {
+  TWINATTN_DEVICE void load_queries(const KvSplit& kv_split) {
     const int own = 16 * warp_ + sm90::lane_index() % 16;
-    const uint16_t* query =
-        p_.q.row<uint16_t>(piece.b, piece.sequence.q_start + piece.query(p_, own), piece.head(p_, own));
+    const uint16_t* query = p_.q.row<uint16_t>(
+        kv_split.b, kv_split.sequence.q_start + kv_split.query(p_, own), kv_split.head(p_, own));
     sm90::Barrier& loaded = shared_.q_pipe.acquire(q_at_);
-    if (threadIdx.x == 0) shared_.pieces[q_at_.parity] = piece;
+    if (threadIdx.x == 0) shared_.kv_splits[q_at_.parity] = kv_split;
     if (16 * warp_ < Block::kRows)
-      gather_rows<16>(shared_.q, 16 * warp_, own < piece.rows ? query : nullptr, 0, a_.q_format);
+      gather_rows<16>(shared_.q, 16 * warp_, own < kv_split.rows ? query : nullptr, 0, a_.q_format);
     announce_gathered(loaded);
     q_at_.advance();
   }

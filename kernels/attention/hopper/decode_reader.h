@@ -6,7 +6,7 @@
 // The consumer of the decoding kernel. The query heads of a KV head are packed into the rows of its tile.
 namespace twinattn::attention::hopper {
 
-// A warp's 16 rows of a piece, and what the keys so far have made of them.
+// A warp's 16 rows of a KV split, and what the keys so far have made of them.
 template <int kHeadSize, bool kGeneral>
 struct RunningRows {
   GroupedRows rows;
@@ -14,11 +14,11 @@ struct RunningRows {
   RunningSoftmax softmax;
   float out[kHeadSize / 2] = {};
 
-  TWINATTN_DEVICE RunningRows(const Params& p, const CachePiece& piece, int first_row)
-      : rows(p, piece.kv_head, piece.first_row + first_row, piece.first_row + piece.rows - 1),
-        rules(p, piece.b, piece.sequence, rows) {
+  TWINATTN_DEVICE RunningRows(const Params& p, const KvSplit& kv_split, int first_row)
+      : rows(p, kv_split.kv_head, kv_split.first_row + first_row, kv_split.first_row + kv_split.rows - 1),
+        rules(p, kv_split.b, kv_split.sequence, rows) {
 #pragma unroll
-    for (Range& keys : rules.visible) keys.end = lesser(keys.end, piece.keys.end);
+    for (Range& keys : rules.visible) keys.end = lesser(keys.end, kv_split.keys.end);
   }
 };
 
@@ -28,7 +28,7 @@ template <class Block>
 class DecodeReader {
   using T = typename Block::Element;
   static constexpr int kHeadSize = Block::Tile::kColumns, kWarpKeys = Block::kKeys / 4;
-  // That frees q's buffer for the next piece.
+  // That frees q's buffer for the next KV split.
   static constexpr bool kQueriesInRegisters = kHeadSize <= 128 || Block::kFloat8;
   // Keeps small weights normal in float16, and the largest, about e^3, finite.
   static constexpr float kWeightBoost = 1024;
@@ -39,29 +39,29 @@ class DecodeReader {
   TWINATTN_DEVICE DecodeReader(const DecodeArguments& a, Block& shared, int warp)
       : a_(a), p_(a.p), shared_(shared), warp_(warp), scaling_(a.p) {}
 
-  // Returns false when the pieces have run out.
-  TWINATTN_DEVICE bool read_piece() {
+  // Returns false when the KV splits have run out.
+  TWINATTN_DEVICE bool read_kv_split() {
     shared_.q_pipe.wait(q_at_);
-    const CachePiece& piece = shared_.pieces[q_at_.parity];
-    if (sm90::uniform(piece.rows) == 0) return false;
-    Rows rows(p_, piece, first_row());
+    const KvSplit& kv_split = shared_.kv_splits[q_at_.parity];
+    if (sm90::uniform(kv_split.rows) == 0) return false;
+    Rows rows(p_, kv_split, first_row());
     float units[2] = {1, 1};
     if constexpr (kQueriesInRegisters) {
       if constexpr (Block::kFloat8) {
         load_queries_for_float8(units);
-        multiply(units, p_.k_scale(piece.b, piece.kv_head));
+        multiply(units, p_.k_scale(kv_split.b, kv_split.kv_head));
       } else {
         sm90::load_rows(queries_, shared_.q, first_row());
       }
       sm90::pin(queries_);
       shared_.q_pipe.release(q_at_);
     }
-    const bool has_rows = first_row() < sm90::uniform(piece.rows);
-    const int end = sm90::uniform(piece.keys.end), b = piece.b;
-    const float v_scale = Block::kFloat8 ? p_.v_scale(b, piece.kv_head) : 1;
-    const Range plain = Block::kFloat8 ? plain_keys(rows, piece) : Range{};
+    const bool has_rows = first_row() < sm90::uniform(kv_split.rows);
+    const int end = sm90::uniform(kv_split.keys.end), b = kv_split.b;
+    const float v_scale = Block::kFloat8 ? p_.v_scale(b, kv_split.kv_head) : 1;
+    const Range plain = Block::kFloat8 ? plain_keys(rows, kv_split) : Range{};
     uint32_t bad_pages = 0;
-    for (int first = sm90::uniform(piece.keys.begin); first < end; first += Block::kKeys) {
+    for (int first = sm90::uniform(kv_split.keys.begin); first < end; first += Block::kKeys) {
       Terms terms;
       if (Block::kGeneral && has_rows && terms.exist(p_))
         terms.read(p_, b, rows.rows, first + (Block::kDividesKeys ? 16 * warp_ : 0));
@@ -81,9 +81,9 @@ class DecodeReader {
     q_at_.advance();
     if constexpr (Block::kFloat8) order_float8_sums(rows.out, v_scale / kWeightBoost);
     if constexpr (Block::kDividesKeys) {
-      join_and_write(rows, piece, bad_pages != 0);
+      join_and_write(rows, kv_split, bad_pages != 0);
     } else if (has_rows) {
-      write(rows, piece, bad_pages != 0);
+      write(rows, kv_split, bad_pages != 0);
     }
     return true;
   }
@@ -107,19 +107,19 @@ class DecodeReader {
   // They find their rows anew, so that the usual step keeps no registers for them.
   template <int kCount>
   TWINATTN_DEVICE void apply_rare_rules(float (&scores)[kCount], int first_key) const {
-    const CachePiece& piece = shared_.pieces[q_at_.parity];
-    const Sequence& s = piece.sequence;
+    const KvSplit& kv_split = shared_.kv_splits[q_at_.parity];
+    const Sequence& s = kv_split.sequence;
     const bool adds_alibi = Block::kFloat8 && p_.alibi_slopes;
     const bool drafts = p_.draft_mask && first_key + 2 * kCount > s.offset;
     if (!adds_alibi && !drafts) return;
-    const GroupedRows rows(p_, piece.kv_head, piece.first_row + first_row(),
-                           piece.first_row + piece.rows - 1);
+    const GroupedRows rows(p_, kv_split.kv_head, kv_split.first_row + first_row(),
+                           kv_split.first_row + kv_split.rows - 1);
     if (adds_alibi) {
-      const RowRules<true> rules(p_, piece.b, s, rows);
+      const RowRules<true> rules(p_, kv_split.b, s, rows);
       add_alibi_tile(scores, rules.alibi_slope,
                      {float(rules.position[0] - first_key), float(rules.position[1] - first_key)});
     }
-    if (drafts) hide_drafts(scores, p_, s, piece.b, rows.i, first_key);
+    if (drafts) hide_drafts(scores, p_, s, kv_split.b, rows.i, first_key);
   }
 
   TWINATTN_DEVICE void attend_all_keys(Rows& rows, int first_key, const Terms& terms, bool has_rows) {
@@ -216,12 +216,12 @@ class DecodeReader {
   }
 
   // The keys whose scores no rule changes. Half the bytes leave time for only one test a tile.
-  TWINATTN_DEVICE Range plain_keys(const Rows& rows, const CachePiece& piece) const {
+  TWINATTN_DEVICE Range plain_keys(const Rows& rows, const KvSplit& kv_split) const {
     if (p_.softcap.narrow != 0 || scaling_.converts) return {};
     const Range* visible = rows.rules.visible;
     const int end = lesser(visible[0].end, visible[1].end);
     return {greater(visible[0].begin, visible[1].begin),
-            p_.draft_mask ? lesser(end, piece.sequence.offset) : end};
+            p_.draft_mask ? lesser(end, kv_split.sequence.offset) : end};
   }
 
   TWINATTN_DEVICE void attend_own_float8(Rows& rows, int first_key, Range plain, const float (&units)[2]) {
@@ -279,14 +279,14 @@ class DecodeReader {
     return Block::kFloat8 ? e / 8 * 16 + 4 * quad_lane + e / 4 % 2 * 2 : 2 * quad_lane + column_of(e);
   }
 
-  TWINATTN_DEVICE void write(const Rows& rows, const CachePiece& piece, bool spoiled) const {
+  TWINATTN_DEVICE void write(const Rows& rows, const KvSplit& kv_split, bool spoiled) const {
     const int first = sm90::lane_index() % 4 * 2;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp_ + sm90::lane_index() / 4 + 8 * r;
       const float sum = rows.softmax.row_sum(r);
-      if (row >= piece.rows) continue;
-      const CacheRowWriter writer(p_, a_.split, piece, row, rows.softmax.reference(r), spoiled ? NAN : sum,
+      if (row >= kv_split.rows) continue;
+      const CacheRowWriter writer(p_, a_.split, kv_split, row, rows.softmax.reference(r), spoiled ? NAN : sum,
                                   first == 0);
       writer.write_all<T>([&](auto store) {
 #pragma unroll
@@ -298,8 +298,8 @@ class DecodeReader {
     }
   }
 
-  TWINATTN_DEVICE void join_and_write(const Rows& rows, const CachePiece& piece, bool spoiled) {
-    const int lane = sm90::lane_index(), count = sm90::uniform(piece.rows);
+  TWINATTN_DEVICE void join_and_write(const Rows& rows, const KvSplit& kv_split, bool spoiled) {
+    const int lane = sm90::lane_index(), count = sm90::uniform(kv_split.rows);
     sm90::named_barrier_wait(kReaderBarrier, sm90::kWarpgroupThreads);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -315,7 +315,7 @@ class DecodeReader {
     const int log_threads = count <= 4 ? 5 : count <= 8 ? 4 : 3, threads = 1 << log_threads;
     const int row = (32 * warp_ + lane) >> log_threads;
     if (row < count)
-      write_joined<4>(p_, a_.split, piece, row, shared_.parts[row], lane & (threads - 1), threads);
+      write_joined<4>(p_, a_.split, kv_split, row, shared_.parts[row], lane & (threads - 1), threads);
   }
 
   const DecodeArguments& a_;

@@ -89,11 +89,11 @@ struct WideBlock {
   sm90::Barrier cue;
   sm90::Pipe<1> q_pipe;
   sm90::Pipe<2> chunk_pipes[3];
-  // The loader may be two pieces ahead of the scorer. One with no rows is the end.
-  CachePiece pieces[4];
+  // The loader may be two KV splits ahead of the scorer. One with no rows is the end.
+  KvSplit kv_splits[4];
   WideStep steps[2];
   Scaling scaling;
-  // What finding the next piece needs, which the loader has no registers for.
+  // What finding the next KV split needs, which the loader has no registers for.
   PairedItems items;
   WideWalk<false> walk;
 };

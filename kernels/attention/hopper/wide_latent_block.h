@@ -20,7 +20,7 @@ struct LatentBlock {
   using Cursor = sm90::Cursor<kStages>;
 
   // A tile's first half, third quarter and tail. Once it is scored, its weights replace the tail. Each
-  // piece's queries take a stage too, on their way to the registers.
+  // KV split's queries take a stage too, on their way to the registers.
   struct Stage {
     Half half;
     Quarter third;
@@ -46,7 +46,7 @@ struct LatentBlock {
   Note notes[kStages];
   RowEnds ends;
   // One with no rows is the end.
-  CachePiece pieces[4];
+  KvSplit kv_splits[4];
   Scaling scaling;
   WideWalk<true> walk;
 };

@@ -20,7 +20,7 @@ class LatentSummer {
       : a_(a), shared_(shared), half_(warp / 4), row_(warp % 4 * 16 + sm90::lane_index() / 4) {}
 
   TWINATTN_DEVICE void run() {
-    for (uint32_t pieces = 0;; ++pieces) {
+    for (uint32_t kv_splits = 0;; ++kv_splits) {
       int kind = await();
       if (kind == Handover::end) return;
       // The queries had this stage.
@@ -32,9 +32,9 @@ class LatentSummer {
         kind = await();
         scale_sums(out, note().shrink[threadIdx.x % sm90::kWarpgroupThreads / 4]);
       }
-      shared_.ends_pipe.wait({0, pieces % 2});
+      shared_.ends_pipe.wait({0, kv_splits % 2});
       store(out, kind);
-      shared_.ends_pipe.release({0, pieces % 2});
+      shared_.ends_pipe.release({0, kv_splits % 2});
     }
   }
 
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) latent_kernel(const __grid_co
   if (leads(6)) shared.scaling = Scaling(a.p);
   if (leads(4) && a.aligned.units > 0) {
     shared.walk.start_aligned(a.aligned);
-    shared.walk.next(a.p, a.shares, a.aligned, shared.pieces[0]);
+    shared.walk.next(a.p, a.shares, a.aligned, shared.kv_splits[0]);
   }
   const bool aligns = warp < 4 && a.aligned.suit(a.p);
   __syncthreads();
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) latent_kernel(const __grid_co
   if (warp < 4) {
     if (!aligns) {
       shared.walk.start_equal(a.p, a.shares);
-      if (leads(0)) shared.walk.next(a.p, a.shares, a.aligned, shared.pieces[0]);
+      if (leads(0)) shared.walk.next(a.p, a.shares, a.aligned, shared.kv_splits[0]);
       sync_loader();
     }
     sm90::shrink_registers<Block::kLoaderRegisters>();

@@ -21,11 +21,11 @@ class LatentScorer {
       : a_(a), p_(a.p), shared_(shared), warp_(warp) {}
 
   TWINATTN_DEVICE void run() {
-    for (;; ++pieces_) {
+    for (;; ++kv_splits_) {
       shared_.half_pipe.wait(at_);
-      const CachePiece& piece = shared_.pieces[pieces_ % 4];
-      if (sm90::uniform(piece.rows) == 0) break;
-      score(piece);
+      const KvSplit& kv_split = shared_.kv_splits[kv_splits_ % 4];
+      if (sm90::uniform(kv_split.rows) == 0) break;
+      score(kv_split);
     }
     publish(Handover::end);
   }
@@ -33,29 +33,29 @@ class LatentScorer {
  private:
   static TWINATTN_DEVICE void sync_scorer() { sm90::named_barrier_wait(2, sm90::kWarpgroupThreads); }
 
-  TWINATTN_DEVICE void score(const CachePiece& piece) {
+  TWINATTN_DEVICE void score(const KvSplit& kv_split) {
     const bool converts = __any_sync(sm90::kAllLanes, shared_.scaling.converts);
     const float unit_log2e = shared_.scaling.unit_log2e;
     // The tiles inside `whole` need nothing but the softmax.
-    Range whole = seen_by_all(p_, piece);
-    if (p_.draft_mask) whole.end = lesser(whole.end, piece.sequence.offset);
+    Range whole = seen_by_all(p_, kv_split);
+    if (p_.draft_mask) whole.end = lesser(whole.end, kv_split.sequence.offset);
     whole = {sm90::uniform(whole.begin), converts ? 0 : sm90::uniform(whole.end)};
-    const int end = sm90::uniform(piece.keys.end);
-    const auto last_kind = sm90::uniform(piece.slot) < 0 ? Handover::finished : Handover::partial;
+    const int end = sm90::uniform(kv_split.keys.end);
+    const auto last_kind = sm90::uniform(kv_split.slot) < 0 ? Handover::finished : Handover::partial;
     const WeightStore weights(shared_.q_tail, warp_);
     Queries q;
     take_queries(q);
     RunningSoftmax softmax;
-    int key = sm90::uniform(piece.keys.begin) & -kWideKeys, previous = -1;
+    int key = sm90::uniform(kv_split.keys.begin) & -kWideKeys, previous = -1;
     do {
       const bool changes = !whole.covers(key, key + kWideKeys);
       Kept drafts{{~0u}};
-      if (changes && p_.draft_mask) drafts = kept_drafts(piece, key);
+      if (changes && p_.draft_mask) drafts = kept_drafts(kv_split, key);
       Scores scores;
       multiply(scores, q, previous);
       if (changes) {
         if (converts) shared_.scaling.convert(scores);
-        hide(scores, piece, key, drafts);
+        hide(scores, kv_split, key, drafts);
       }
       float shrink[4] = {1, 1, 1, 1};
       if (softmax.absorb<true, true>(scores, shared_.scaling, unit_log2e)) softmax.rescale(shrink);
@@ -70,9 +70,9 @@ class LatentScorer {
     } while (key < end);
     shared_.notes[previous].fourth_cue.arrive_warp();
     shared_.notes[previous].cue.arrive_warp();
-    shared_.q_pipe.release({0, pieces_ % 2});
-    sm90::Barrier& ended = shared_.ends_pipe.acquire({0, pieces_ % 2});
-    finish_rows(a_, piece, warp_, softmax, !piece.sequence.valid, shared_.ends);
+    shared_.q_pipe.release({0, kv_splits_ % 2});
+    sm90::Barrier& ended = shared_.ends_pipe.acquire({0, kv_splits_ % 2});
+    finish_rows(a_, kv_split, warp_, softmax, !kv_split.sequence.valid, shared_.ends);
     ended.arrive_warp();
   }
 
@@ -95,7 +95,7 @@ class LatentScorer {
     shared_.half_pipe.release(at_);
     for (int summer = 0; summer < 2; ++summer) shared_.third_pipe.release(at_);
     at_.advance();
-    shared_.q_pipe.wait({0, pieces_ % 2});
+    shared_.q_pipe.wait({0, kv_splits_ % 2});
   }
 
   // Gives the cues of the `previous` tile's note, if there is one.
@@ -125,18 +125,18 @@ class LatentScorer {
   }
 
   // There are registers for this only before the scores exist.
-  TWINATTN_DEVICE Kept kept_drafts(const CachePiece& piece, int first_key) const {
-    const GroupedRows rows = rows_of_warp(p_, piece, warp_);
-    if (piece.keys.empty()) return {};
-    return {{Kept::gather(0, first_key, piece.keys.end - 1, [&](int r, int j) {
-      return draft_keeps(p_, piece.sequence, piece.b, rows.i[r], j);
+  TWINATTN_DEVICE Kept kept_drafts(const KvSplit& kv_split, int first_key) const {
+    const GroupedRows rows = rows_of_warp(p_, kv_split, warp_);
+    if (kv_split.keys.empty()) return {};
+    return {{Kept::gather(0, first_key, kv_split.keys.end - 1, [&](int r, int j) {
+      return draft_keeps(p_, kv_split.sequence, kv_split.b, rows.i[r], j);
     })}};
   }
 
-  TWINATTN_DEVICE void hide(Scores& scores, const CachePiece& piece, int first_key, Kept drafts) {
+  TWINATTN_DEVICE void hide(Scores& scores, const KvSplit& kv_split, int first_key, Kept drafts) {
     drafts.fill_where_clear(scores, -kInfinity);
-    hide_unseen(scores, p_, piece, warp_, first_key);
-    // A box brings along whatever lies beside the piece's keys, and a weight of 0 does not hide a NaN. So
+    hide_unseen(scores, p_, kv_split, warp_, first_key);
+    // A box brings along whatever lies beside the KV split's keys, and a weight of 0 does not hide a NaN. So
     // those rows' values are cleared, by eight lanes for each panel.
     constexpr int kRowWords = Half::kRowBytes / sizeof(uint4), kPanelWords = kWideKeys * kRowWords;
     const int lane = sm90::lane_index(), panel = lane / kRowWords;
@@ -149,7 +149,7 @@ class LatentScorer {
     sync_scorer();
 #pragma unroll 1
     for (int row = warp_; row < kWideKeys; row += 4) {
-      if (!piece.keys.contains(first_key + row)) first[row * kRowWords] = second[row * kRowWords] = {};
+      if (!kv_split.keys.contains(first_key + row)) first[row * kRowWords] = second[row * kRowWords] = {};
     }
   }
 
@@ -159,7 +159,7 @@ class LatentScorer {
   const int warp_;
   typename Block::Cursor at_, note_at_;
   sm90::Cursor<2> fourth_at_;
-  uint32_t pieces_ = 0;
+  uint32_t kv_splits_ = 0;
 };
 
 }  // namespace twinattn::attention::hopper

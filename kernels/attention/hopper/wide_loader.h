@@ -6,11 +6,11 @@
 // The producer of the wide forward kernel.
 namespace twinattn::attention::hopper {
 
-// A block's pieces of work, in order. The whole loader makes it, and its first warp then walks it.
+// A block's KV splits, in order. The whole loader makes it, and its first warp then walks it.
 template <class Block>
-class WidePieces {
+class WideKvSplits {
  public:
-  TWINATTN_DEVICE WidePieces(const WideArguments& a, Block& shared)
+  TWINATTN_DEVICE WideKvSplits(const WideArguments& a, Block& shared)
       : a_(a), shared_(shared), queue_(a.schedule) {
     if (!a.shares_keys) return;
     if (!a.aligned.suit(a.p)) {
@@ -20,24 +20,24 @@ class WidePieces {
     }
   }
 
-  TWINATTN_DEVICE void next(CachePiece& piece, uint32_t count) {
-    if (!a_.shares_keys) return next_scheduled(piece, count);
-    if (threadIdx.x == 0) shared_.walk.next(a_.p, a_.shares, a_.aligned, piece);
+  TWINATTN_DEVICE void next(KvSplit& kv_split, uint32_t count) {
+    if (!a_.shares_keys) return next_scheduled(kv_split, count);
+    if (threadIdx.x == 0) shared_.walk.next(a_.p, a_.shares, a_.aligned, kv_split);
     __syncwarp();
   }
 
  private:
-  // The piece's `slot` is its split.
-  TWINATTN_DEVICE void next_scheduled(CachePiece& piece, uint32_t count) {
+  // The `slot` is the split's number.
+  TWINATTN_DEVICE void next_scheduled(KvSplit& kv_split, uint32_t count) {
     const Schedule& schedule = a_.schedule;
     const int splits = schedule.parts_used ? *schedule.parts_used : schedule.parts;
     const int tile = shared_.items.take(queue_, count, a_.p, schedule, splits, a_.paired);
-    if (threadIdx.x == 0) piece.rows = 0;
-    if (threadIdx.x == 0 && tile >= 0) describe(piece, shared_.items[count], tile, splits);
+    if (threadIdx.x == 0) kv_split.rows = 0;
+    if (threadIdx.x == 0 && tile >= 0) describe(kv_split, shared_.items[count], tile, splits);
     __syncwarp();
   }
 
-  TWINATTN_DEVICE void describe(CachePiece& piece, Item& item, int tile, int splits) const {
+  TWINATTN_DEVICE void describe(KvSplit& kv_split, Item& item, int tile, int splits) const {
     const Params& p = a_.p;
     const RowLayout& rows = a_.schedule.tiles.rows;
     // Where the last tile has no second slab, both blocks of a pair write the first.
@@ -47,14 +47,14 @@ class WidePieces {
     const Range seen = p.indices
                            ? Range{0, int(p.indices.count * a_.entry_keys)}
                            : rows_seen<Axis::queries>(p, item, last.token - first.token + rows.slab_tokens);
-    piece.b = item.b;
-    piece.kv_head = item.head * a_.slabs_across + slab.head / p.group;
-    piece.first_row = slab.token * p.group;
-    piece.rows = lesser(rows.slab_tokens, item.sequence.q_length - slab.token) * p.group;
-    piece.keys = part_of_rows<kWideKeys>({seen.begin & -kWideKeys, seen.end}, item.part, splits);
-    piece.keys.begin = greater(piece.keys.begin, seen.begin);
-    piece.slot = splits > 1 ? item.part : -1;
-    piece.sequence = item.sequence;
+    kv_split.b = item.b;
+    kv_split.kv_head = item.head * a_.slabs_across + slab.head / p.group;
+    kv_split.first_row = slab.token * p.group;
+    kv_split.rows = lesser(rows.slab_tokens, item.sequence.q_length - slab.token) * p.group;
+    kv_split.keys = part_of_rows<kWideKeys>({seen.begin & -kWideKeys, seen.end}, item.part, splits);
+    kv_split.keys.begin = greater(kv_split.keys.begin, seen.begin);
+    kv_split.slot = splits > 1 ? item.part : -1;
+    kv_split.sequence = item.sequence;
   }
 
   const WideArguments& a_;
@@ -62,7 +62,7 @@ class WidePieces {
   ItemQueue queue_;
 };
 
-// Finds where a piece's keys are stored.
+// Finds where a KV split's keys are stored.
 class KeyFinder {
  public:
   struct Place {
@@ -74,10 +74,10 @@ class KeyFinder {
     int32_t low, high;
   };
 
-  TWINATTN_DEVICE KeyFinder(const WideArguments& a, const CachePiece& piece, int kv_head, bool indexed)
-      : a_(a), p_(a.p), keys_(piece.keys), s_(piece.sequence), b_(piece.b), indexed_(indexed) {
+  TWINATTN_DEVICE KeyFinder(const WideArguments& a, const KvSplit& kv_split, int kv_head, bool indexed)
+      : a_(a), p_(a.p), keys_(kv_split.keys), s_(kv_split.sequence), b_(kv_split.b), indexed_(indexed) {
     if (!indexed) return;
-    query_ = piece.query(p_, 0);
+    query_ = kv_split.query(p_, 0);
     const Rows& entries = p_.indices.entries;
     words_ = static_cast<const int32_t*>(entries.data) +
              (entries.offset(b_, s_.q_start + query_, kv_head) << p_.indices.wide);
@@ -119,7 +119,7 @@ class KeyFinder {
 //
 // Where a whole tile lies together, each chunk has a warp that waits for nothing else. Otherwise each warp
 // finds 16 of the keys, and loads them through TMA if they lie together, or else row by row, with zeros for
-// those that the piece must not read.
+// those that the KV split must not read.
 template <class Block>
 class WideLoader {
   static constexpr int kChunkColumns = Block::Half::kColumns, kWarps = 4;
@@ -131,17 +131,17 @@ class WideLoader {
 
   TWINATTN_DEVICE void run() {
     if (threadIdx.x == 0) shared_.scaling = Scaling(p_);
-    WidePieces<Block> pieces(a_, shared_);
-    for (;; ++pieces_) {
-      CachePiece& piece = shared_.pieces[pieces_ % 4];
-      if (warp_ == 0) pieces.next(piece, pieces_);
+    WideKvSplits<Block> kv_splits(a_, shared_);
+    for (;; ++kv_splits_) {
+      KvSplit& kv_split = shared_.kv_splits[kv_splits_ % 4];
+      if (warp_ == 0) kv_splits.next(kv_split, kv_splits_);
       sync_loader();
-      if (sm90::uniform(piece.rows) == 0) break;
-      if (a_.loading == WideLoading::whole_boxes) load<WideLoading::whole_boxes>(piece);
-      if (a_.loading == WideLoading::full_rows) load<WideLoading::full_rows>(piece);
-      if (a_.loading == WideLoading::general) load<WideLoading::general>(piece);
+      if (sm90::uniform(kv_split.rows) == 0) break;
+      if (a_.loading == WideLoading::whole_boxes) load<WideLoading::whole_boxes>(kv_split);
+      if (a_.loading == WideLoading::full_rows) load<WideLoading::full_rows>(kv_split);
+      if (a_.loading == WideLoading::general) load<WideLoading::general>(kv_split);
     }
-    if (loads_queries()) shared_.q_pipe.acquire({0, pieces_ % 2}).arrive_warp();
+    if (loads_queries()) shared_.q_pipe.acquire({0, kv_splits_ % 2}).arrive_warp();
     gpu::sm80::cp_async_wait_all();
   }
 
@@ -159,30 +159,30 @@ class WideLoader {
 
   // In one loop, what all the kinds keep ready would not fit the registers.
   template <WideLoading kLoading>
-  TWINATTN_DEVICE void load(const CachePiece& piece) {
+  TWINATTN_DEVICE void load(const KvSplit& kv_split) {
     constexpr bool kWholeBoxes = kLoading == WideLoading::whole_boxes,
                    kFullRows = kLoading == WideLoading::full_rows,
                    kGeneral = kLoading == WideLoading::general;
-    const int kv_head = a_.slabs_across.quotient(piece.kv_head);
-    const KeyFinder finder(a_, piece, kv_head, kFullRows || (kGeneral && p_.indices));
-    const Range own = piece.keys;
-    // Tiles lie on one grid, so that a key's place in a sum does not depend on the piece.
+    const int kv_head = a_.slabs_across.quotient(kv_split.kv_head);
+    const KeyFinder finder(a_, kv_split, kv_head, kFullRows || (kGeneral && p_.indices));
+    const Range own = kv_split.keys;
+    // Tiles lie on one grid, so that a key's place in a sum does not depend on the KV split.
     const Range keys = own.empty() ? Range{0, 0} : Range{own.begin & -kWideKeys, own.end};
     KeyFinder::Entry entry = finder.entry_of(keys.begin + own_row());
     if (a_.queries && loads_queries() && sm90::elect_one()) {
       for (int column = 0; column < p_.head_size; column += 64)
-        sm90::tensor_prefetch(a_.queries.map, box_of_queries(piece).moved(column));
+        sm90::tensor_prefetch(a_.queries.map, box_of_queries(kv_split).moved(column));
     }
     __syncwarp();
     // A tile map comes with one head to a tile.
-    const Item item{piece.b, piece.kv_head, piece.first_row};
+    const Item item{kv_split.b, kv_split.kv_head, kv_split.first_row};
     StepWalk<Axis::queries, kWideRows, kWideKeys, !kFullRows> walk(keys, a_.tile_map, item, item.head);
     for (bool first = true, last = false; !last; first = false, ++steps_) {
-      // A piece that sees nothing still has rows to write, so it gets one tile past its last key.
+      // A KV split that sees nothing still has rows to write, so it gets one tile past its last key.
       Step step = walk.done() ? Step{round_up(keys.end, kWideKeys), true, false}
                               : walk.take(a_.tile_map, item, item.head);
       step.partial |=
-          a_.changes_every_tile || (p_.draft_mask && step.first + kWideKeys > piece.sequence.offset);
+          a_.changes_every_tile || (p_.draft_mask && step.first + kWideKeys > kv_split.sequence.offset);
       last = __any_sync(sm90::kAllLanes, step.last);
       const bool whole =
           kWholeBoxes && __any_sync(sm90::kAllLanes, own.covers(step.first, step.first + kWideKeys));
@@ -214,7 +214,7 @@ class WideLoader {
         }
         at_.advance();
         // A buffer for keys is free sooner than the one for queries.
-        if (first && operand == 0 && loads_queries()) load_queries(piece);
+        if (first && operand == 0 && loads_queries()) load_queries(kv_split);
       }
     }
   }
@@ -256,16 +256,17 @@ class WideLoader {
     loaded.arrive_warp();
   }
 
-  TWINATTN_DEVICE sm90::Coordinates box_of_queries(const CachePiece& piece) const {
-    return a_.queries.at(piece.b, piece.sequence.q_start + piece.query(p_, 0), piece.kv_head * p_.group, 0);
+  TWINATTN_DEVICE sm90::Coordinates box_of_queries(const KvSplit& kv_split) const {
+    return a_.queries.at(kv_split.b, kv_split.sequence.q_start + kv_split.query(p_, 0),
+                         kv_split.kv_head * p_.group, 0);
   }
 
-  // A box may hold rows past the piece's. Nothing comes of them.
-  TWINATTN_DEVICE void load_queries(const CachePiece& piece) {
+  // A box may hold rows past the KV split's. Nothing comes of them.
+  TWINATTN_DEVICE void load_queries(const KvSplit& kv_split) {
     const int features = round_up(p_.head_size, 8);
     if (a_.queries) {
-      const sm90::Coordinates from = box_of_queries(piece);
-      sm90::Barrier& loaded = shared_.q_pipe.acquire({0, pieces_ % 2});
+      const sm90::Coordinates from = box_of_queries(kv_split);
+      sm90::Barrier& loaded = shared_.q_pipe.acquire({0, kv_splits_ % 2});
       __syncwarp();
       if (sm90::elect_one()) {
         loaded.arrive_expecting(a_.query_rows * sizeof(uint16_t) *
@@ -276,11 +277,11 @@ class WideLoader {
       }
       return __syncwarp();
     }
-    const uint16_t* query = p_.q.row<uint16_t>(piece.b, piece.sequence.q_start + piece.query(p_, own_row()),
-                                               piece.head(p_, own_row()));
-    sm90::Barrier& loaded = shared_.q_pipe.acquire({0, pieces_ % 2});
+    const uint16_t* query = p_.q.row<uint16_t>(
+        kv_split.b, kv_split.sequence.q_start + kv_split.query(p_, own_row()), kv_split.head(p_, own_row()));
+    sm90::Barrier& loaded = shared_.q_pipe.acquire({0, kv_splits_ % 2});
     for_chunks(shared_.q, features, [&](auto& tile, int chunk) {
-      gather_chunk(tile, chunk, own_row() < piece.rows ? query : nullptr, {features, true, 1});
+      gather_chunk(tile, chunk, own_row() < kv_split.rows ? query : nullptr, {features, true, 1});
     });
     announce_gathered(loaded);
   }
@@ -403,7 +404,7 @@ class WideLoader {
   Block& shared_;
   const int warp_;
   sm90::Cursor<2> at_;
-  uint32_t pieces_ = 0, steps_ = 0;
+  uint32_t kv_splits_ = 0, steps_ = 0;
 };
 
 }  // namespace twinattn::attention::hopper

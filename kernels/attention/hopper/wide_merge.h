@@ -11,15 +11,15 @@ namespace twinattn::attention::hopper {
 
 inline constexpr int kMergeWarps = 24;
 
-// A lane takes kRuns runs of a row, from kAtOnce pieces at a time. The 2^group_bits groups of a warp's lanes
-// divide the pieces.
+// A lane takes kRuns runs of a row, from kAtOnce KV splits at a time. The 2^group_bits groups of a warp's
+// lanes divide the KV splits.
 template <class T, class Partials, int kRuns, int kAtOnce>
 TWINATTN_DEVICE void merge_unit(const Params& p, const CacheSplit& split, const SplitUnit& unit, int follower,
                                 int group_bits) {
   constexpr int kRun = 8, kWarpFeatures = 32 * kRun;
   static_assert(kWideValueSize == 2 * kWarpFeatures && kRuns <= 2);
   using Part = PartialRow<kRuns * kRun>;
-  CachePiece whole{unit.b, unit.kv_head, unit.first_row, unit.rows, {}, -1, {}};
+  KvSplit whole{unit.b, unit.kv_head, unit.first_row, unit.rows, {}, -1, {}};
   whole.sequence.q_start = unit.q_start;
   whole.sequence.valid = unit.valid;
 
@@ -39,9 +39,9 @@ TWINATTN_DEVICE void merge_unit(const Params& p, const CacheSplit& split, const 
       typename Partials::Run runs[kAtOnce][kRuns] = {};
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
-        const int piece = first + n * groups, block = follower + (piece - unit.rank) * split.abreast;
-        const int at = (2 * block + (piece == 0)) * kWideRows + row;
-        if (piece > unit.followers) continue;
+        const int kv_split = first + n * groups, block = follower + (kv_split - unit.rank) * split.abreast;
+        const int at = (2 * block + (kv_split == 0)) * kWideRows + row;
+        if (kv_split > unit.followers) continue;
         const float2 state = reinterpret_cast<const float2*>(split.partial_state)[at];
         parts[n].maximum = state.x, parts[n].sum = state.y;
 #pragma unroll
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps, 1)
   const int follower = split.abreast + blockIdx.x;
   const SplitUnit unit = split.split_units[follower];
   if (unit.rank == 0) return;
-  // With few pieces, most of the work is in finishing the rows, which each slice does anew.
+  // With few KV splits, most of the work is in finishing the rows, which each slice does anew.
   if (unit.followers < 4) return merge_unit<T, Partials, 2, 2>(p, split, unit, follower, 0);
   merge_unit<T, Partials, 1, 4>(p, split, unit, follower,
                                 1 + (unit.followers >= 16) + (unit.followers >= 48));

@@ -2,8 +2,8 @@
 
 #include "kernels/attention/hopper/wide_summer.h"
 
-// How the rows of a piece that is not a whole unit go through memory. Either kind has `features` floats for a
-// row. The merge reads a Run of 8 features at a time, and does not touch it until it has read several.
+// How the rows of a KV split that is not a whole unit go through memory. Either kind has `features` floats
+// for a row. The merge reads a Run of 8 features at a time, and does not touch it until it has read several.
 namespace twinattn::attention::hopper {
 
 struct FloatPartials {

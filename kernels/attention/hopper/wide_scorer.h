@@ -18,12 +18,12 @@ class WideScorer {
       : a_(a), p_(a.p), shared_(shared), warp_(warp), weights_(shared, warp) {}
 
   TWINATTN_DEVICE void run() {
-    for (;; ++pieces_) {
-      shared_.q_pipe.wait({0, pieces_ % 2});
-      const CachePiece& piece = shared_.pieces[pieces_ % 4];
-      if (sm90::uniform(piece.rows) == 0) break;
+    for (;; ++kv_splits_) {
+      shared_.q_pipe.wait({0, kv_splits_ % 2});
+      const KvSplit& kv_split = shared_.kv_splits[kv_splits_ % 4];
+      if (sm90::uniform(kv_split.rows) == 0) break;
       sm90::fence_async_proxy();
-      score(piece);
+      score(kv_split);
     }
     weights_.acquire();
     weights_.publish(Handover::end);
@@ -33,9 +33,9 @@ class WideScorer {
   // Calls use(strip, view) for each 16 keys. The loop stays rolled, and works out anew what it needs of the
   // rows, so that the rare features cost the others no registers.
   template <class Use>
-  TWINATTN_DEVICE void for_strips(Scores& scores, const CachePiece& piece, int first_key, Use use) const {
-    const GroupedRows rows = rows_of_warp(p_, piece, warp_);
-    const RowRules<true> rules(p_, piece.b, piece.sequence, rows);
+  TWINATTN_DEVICE void for_strips(Scores& scores, const KvSplit& kv_split, int first_key, Use use) const {
+    const GroupedRows rows = rows_of_warp(p_, kv_split, warp_);
+    const RowRules<true> rules(p_, kv_split.b, kv_split.sequence, rows);
 #pragma unroll 1
     for (int key = 0; key < kWideKeys; key += 2 * kStrip) {
       Strip strip;
@@ -48,13 +48,13 @@ class WideScorer {
     }
   }
 
-  TWINATTN_DEVICE void score(const CachePiece& piece) {
+  TWINATTN_DEVICE void score(const KvSplit& kv_split) {
     const float unit_log2e = shared_.scaling.unit_log2e;
     const bool always_changes =
         shared_.scaling.converts || p_.softcap.narrow != 0 || p_.has_fp8_keys() || p_.dropout;
-    const Range whole = seen_by_all(p_, piece);
+    const Range whole = seen_by_all(p_, kv_split);
     RunningSoftmax softmax;
-    bool spoiled = !piece.sequence.valid;
+    bool spoiled = !kv_split.sequence.valid;
     // A tile that comes whole through TMA needs no proxy fence. Asking the loader would delay the products.
     bool fences = true;
     for (bool first = true, last = false; !last; first = false, ++steps_) {
@@ -74,11 +74,11 @@ class WideScorer {
       if (!changes) {
         weigh(scores, softmax, unit_log2e, [] {});
       } else {
-        if (last) shared_.q_pipe.release({0, pieces_ % 2});
-        change(scores, piece, step, clipped);
+        if (last) shared_.q_pipe.release({0, kv_splits_ % 2});
+        change(scores, kv_split, step, clipped);
         weigh(scores, softmax, unit_log2e, [&] {
           if (!p_.dropout) return;
-          for_strips(scores, piece, step.first, [](Strip& strip, const View& view) {
+          for_strips(scores, kv_split, step.first, [](Strip& strip, const View& view) {
             view.draw_dropout([&](int e, bool kept) { strip[e] = kept ? strip[e] : 0; });
           });
         });
@@ -86,8 +86,8 @@ class WideScorer {
       if (!last) weights_.publish(Handover::more);
       __syncwarp();
     }
-    finish_rows(a_, piece, warp_, softmax, spoiled, shared_.weights);
-    weights_.publish(piece.slot < 0 ? Handover::finished : Handover::partial);
+    finish_rows(a_, kv_split, warp_, softmax, spoiled, shared_.weights);
+    weights_.publish(kv_split.slot < 0 ? Handover::finished : Handover::partial);
     shared_.cue.arrive_warp();
   }
 
@@ -126,25 +126,25 @@ class WideScorer {
   }
 
   // Turns q.k into scores, in the scaling's unit.
-  TWINATTN_DEVICE void change(Scores& scores, const CachePiece& piece, const WideStep& step,
+  TWINATTN_DEVICE void change(Scores& scores, const KvSplit& kv_split, const WideStep& step,
                               bool clipped) const {
     const Scaling& scaling = shared_.scaling;
     if (p_.has_fp8_keys())
-      hopper::multiply(scores, p_.k_scale(piece.b, a_.slabs_across.quotient(piece.kv_head)));
+      hopper::multiply(scores, p_.k_scale(kv_split.b, a_.slabs_across.quotient(kv_split.kv_head)));
     if (p_.softcap.narrow != 0) scaling.apply_softcap(scores);
     if (__any_sync(sm90::kAllLanes, scaling.converts)) scaling.convert(scores);
     if (__any_sync(sm90::kAllLanes, step.partial))
-      for_strips(scores, piece, step.first,
-                 [&](Strip& strip, const View& view) { add_terms(strip, piece, view); });
+      for_strips(scores, kv_split, step.first,
+                 [&](Strip& strip, const View& view) { add_terms(strip, kv_split, view); });
     if (!__any_sync(sm90::kAllLanes, clipped)) return;
     if (p_.indices) return hide_absent(scores, step);
-    hide_unseen(scores, p_, piece, warp_, step.first);
+    hide_unseen(scores, p_, kv_split, warp_, step.first);
   }
 
-  TWINATTN_DEVICE void add_terms(Strip& scores, const CachePiece& piece, const View& view) const {
+  TWINATTN_DEVICE void add_terms(Strip& scores, const KvSplit& kv_split, const View& view) const {
     PairTerms<T, kStrip> terms;
     if (terms.exist(p_)) {
-      terms.read(p_, piece.b, view.rows, view.first_key);
+      terms.read(p_, kv_split.b, view.rows, view.first_key);
 #pragma unroll
       for (int e = 0; e < kStrip; ++e) scores[e] = add_bias(scores[e], terms.at[e]);
     }
@@ -155,7 +155,7 @@ class WideScorer {
     }
     // A strip lies within one block.
     if (p_.block_mask && view.first_key < p_.kv_tokens) {
-      const bool kept = blocks_keep(p_, piece.b, view.rows.h[0], view.rows.i[0], view.first_key);
+      const bool kept = blocks_keep(p_, kv_split.b, view.rows.h[0], view.rows.i[0], view.first_key);
 #pragma unroll
       for (float& score : scores) score = kept ? score : -kInfinity;
     }
@@ -163,8 +163,8 @@ class WideScorer {
 #pragma unroll
       for (int e = 0; e < kStrip; ++e) {
         const int j = view.first_key + sm90::lane_index() % 4 * 2 + column_of(e);
-        if (j < piece.sequence.k_length &&
-            !draft_keeps(p_, piece.sequence, piece.b, view.rows.i[row_of(e)], j))
+        if (j < kv_split.sequence.k_length &&
+            !draft_keeps(p_, kv_split.sequence, kv_split.b, view.rows.i[row_of(e)], j))
           scores[e] = -kInfinity;
       }
     }
@@ -184,7 +184,7 @@ class WideScorer {
   const int warp_;
   WeightWriter<Block> weights_;
   sm90::Cursor<2> at_;
-  uint32_t pieces_ = 0, steps_ = 0;
+  uint32_t kv_splits_ = 0, steps_ = 0;
 };
 
 }  // namespace twinattn::attention::hopper

@@ -7,7 +7,7 @@
 #include "kernels/gpu/divisor.h"
 #include "kernels/gpu/sm90/sync.h"
 
-// How the blocks of a wide decoding step divide the keys. A piece that ends inside a unit costs several
+// How the blocks of a wide decoding step divide the keys. A KV split that ends inside a unit costs several
 // tiles' time, since its sums go through memory. So sequences of about one length keep the shares aligned
 // with the units, even if a few blocks stay idle. Other batches take CacheWalk's equal shares.
 namespace twinattn::attention::hopper {
@@ -88,7 +88,7 @@ inline AlignedShares align_shares(const Params& p, const CacheSplit& split, int 
           int(std::min<int64_t>(p.kv_tokens, int64_t(p.window_left) + p.q_tokens))};
 }
 
-// A block's pieces, in shared memory.
+// A block's KV splits, in shared memory.
 template <bool kCached>
 class WideWalk {
   using Equal = CacheWalk<sm90::kWarpgroupThreads, kWideRows, kWideKeys, kCached>;
@@ -105,16 +105,16 @@ class WideWalk {
     if (threadIdx.x == 0) place_ = -1, new (&equal_) Equal(walk);
   }
 
-  // By one thread. A piece with no rows is the end.
+  // By one thread. A KV split with no rows is the end.
   TWINATTN_DEVICE void next(const Params& p, const CacheSplit& split, const AlignedShares& aligned,
-                            CachePiece& piece) {
-    if (!(place_ >= 0 ? next_aligned(p, split, aligned, piece) : equal_.next(p, split, piece)))
-      piece.rows = 0;
+                            KvSplit& kv_split) {
+    if (!(place_ >= 0 ? next_aligned(p, split, aligned, kv_split) : equal_.next(p, split, kv_split)))
+      kv_split.rows = 0;
   }
 
  private:
   TWINATTN_DEVICE bool next_aligned(const Params& p, const CacheSplit& split, const AlignedShares& aligned,
-                                    CachePiece& result) {
+                                    KvSplit& result) {
     const int place = place_, parts = aligned.parts, unit = aligned.parts.quotient(place),
               part = place - unit * parts;
     SplitUnit& record = split.split_units[blockIdx.x];
@@ -123,28 +123,29 @@ class WideWalk {
       if (place < split.shares) record.rank = 0;
       return false;
     }
-    CachePiece piece;
+    KvSplit kv_split;
     const int set = aligned.row_tiles.quotient(unit), share = aligned.abreast.quotient(blockIdx.x);
-    piece.b = aligned.head_sets.quotient(set);
-    piece.kv_head = (set - piece.b * split.head_sets - share) * split.abreast + blockIdx.x;
-    piece.sequence = sequence_of<kCached>(p, piece.b);
-    piece.first_row = (unit - set * aligned.row_tiles) * kWideRows;
-    piece.rows = lesser(kWideRows, p.q_tokens * p.group - piece.first_row);
-    const Range seen = aligned.row_tiles == 1 ? keys_of_any(p, piece.sequence, 0, p.q_tokens)
-                                              : keys_of_any(p, piece.sequence, piece.query(p, 0),
-                                                            piece.query(p, piece.rows - 1) + 1);
+    kv_split.b = aligned.head_sets.quotient(set);
+    kv_split.kv_head = (set - kv_split.b * split.head_sets - share) * split.abreast + blockIdx.x;
+    kv_split.sequence = sequence_of<kCached>(p, kv_split.b);
+    kv_split.first_row = (unit - set * aligned.row_tiles) * kWideRows;
+    kv_split.rows = lesser(kWideRows, p.q_tokens * p.group - kv_split.first_row);
+    const Range seen = aligned.row_tiles == 1 ? keys_of_any(p, kv_split.sequence, 0, p.q_tokens)
+                                              : keys_of_any(p, kv_split.sequence, kv_split.query(p, 0),
+                                                            kv_split.query(p, kv_split.rows - 1) + 1);
     const int first = seen.begin & -kWideKeys,
               tiles = seen.empty() ? 0 : ceil_div(seen.end - first, kWideKeys);
     const int each = aligned.parts.quotient(tiles), longer = tiles - each * parts;
     auto start_of = [&](int n) { return first + (n * each + lesser(n, longer)) * kWideKeys; };
-    piece.keys = {greater(start_of(part), seen.begin), lesser(start_of(part + 1), seen.end)};
-    piece.slot = parts == 1 ? -1 : 2 * int(blockIdx.x) + (part == 0);
-    result = piece;
-    record = {piece.b, piece.kv_head, piece.first_row, piece.rows, 0, piece.sequence.valid, part, parts - 1};
+    kv_split.keys = {greater(start_of(part), seen.begin), lesser(start_of(part + 1), seen.end)};
+    kv_split.slot = parts == 1 ? -1 : 2 * int(blockIdx.x) + (part == 0);
+    result = kv_split;
+    record = {kv_split.b, kv_split.kv_head, kv_split.first_row, kv_split.rows, 0, kv_split.sequence.valid,
+              part,       parts - 1};
     return true;
   }
 
-  int place_;  // among the aligned pieces, or negative
+  int place_;  // among the aligned KV splits, or negative
   typename Equal::Scratch scratch_;
   Equal equal_;
 };

@@ -2,8 +2,8 @@
 // Batch-invariant calls without a cache run here too, since one binary cannot round in two ways.
 #include "kernels/attention/backends.h"
 #include "kernels/attention/portable/forward_tilings.h"
+#include "kernels/attention/portable/kv_splits.h"
 #include "kernels/attention/portable/passes.h"
-#include "kernels/attention/portable/pieces.h"
 #include "kernels/attention/portable/variants.h"
 
 namespace twinattn::attention::portable {
@@ -11,29 +11,29 @@ namespace {
 
 template <class Tiling>
 TWINATTN_KERNEL(Tiling::kThreads, Tiling::kBlocks)
-void cached_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT Pieces pieces) {
-  for_each_piece<Tiling>(p, pieces, [&](const Piece& piece) {
-    const QueryBlock<GroupRows> block{p, piece.sequence, piece.b, piece.rows};
-    const KeyTiles<Tiling::kKeys> tiles = key_tiles_of<Tiling>(p, pieces, piece);
-    const CachedKeys<Tiling> source(block, tiles.keys, pieces.vectorized);
+void cached_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT KvSplits kv_splits) {
+  for_each_kv_split<Tiling>(p, kv_splits, [&](const TileSplit& kv_split) {
+    const QueryBlock<GroupRows> block{p, kv_split.sequence, kv_split.b, kv_split.rows};
+    const KeyTiles<Tiling::kKeys> tiles = key_tiles_of<Tiling>(p, kv_splits, kv_split);
+    const CachedKeys<Tiling> source(block, tiles.keys, kv_splits.vectorized);
     WarpSoftmax<Tiling> softmax(p);
     softmax.scale *= source.key_scale();
-    attend(softmax, block, tiles, source, pieces.vectorized.q);
+    attend(softmax, block, tiles, source, kv_splits.vectorized.q);
     softmax.out.scale(source.value_scale());
-    write_piece(softmax, p, pieces, piece, 0);
+    write_kv_split(softmax, p, kv_splits, kv_split, 0);
   });
 }
 
 }  // namespace
 
-void forward_in_pieces(const Params& p, bool on_cache, Context& context) {
+void forward_in_kv_splits(const Params& p, bool on_cache, Context& context) {
   if (p.is_wide()) return wide_forward(p, on_cache, context);
   with_type_and_width(p, GeneralWidths{}, [&](auto type, auto width) {
     using Tiling = decltype(small_forward_tiling<decltype(type), decltype(width)::value, Features::cached>());
-    launch_pieces<Tiling, cached_kernel<Tiling>>("the portable kernel for a cache", p, on_cache, context);
+    launch_kv_splits<Tiling, cached_kernel<Tiling>>("the portable kernel for a cache", p, on_cache, context);
   });
 }
 
-void cached(const Params& p, Context& context) { forward_in_pieces(p, true, context); }
+void cached(const Params& p, Context& context) { forward_in_kv_splits(p, true, context); }
 
 }  // namespace twinattn::attention::portable

@@ -38,7 +38,7 @@ void forward(const Params& staged, Context& context) {
   const Params p = with_harmless_keys(staged, context);
   // A call that a cache cannot repeat has no bits to match.
   const bool like_cached = !(p.bias || p.mask || p.block_mask || p.q_segments || p.dropout);
-  if (p.is_wide() || (p.batch_invariant && like_cached)) return forward_in_pieces(p, false, context);
+  if (p.is_wide() || (p.batch_invariant && like_cached)) return forward_in_kv_splits(p, false, context);
 
   TileShape large, small;
   with_large_tiling(

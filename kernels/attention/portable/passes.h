@@ -7,7 +7,7 @@
 namespace twinattn::attention::portable {
 
 // Up to a head size of 256 it serves only the features of a call on a cache.
-void forward_in_pieces(const Params& p, bool on_cache, Context& context);
+void forward_in_kv_splits(const Params& p, bool on_cache, Context& context);
 void wide_forward(const Params& p, bool on_cache, Context& context);
 
 }  // namespace twinattn::attention::portable

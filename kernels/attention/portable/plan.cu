@@ -50,7 +50,7 @@ int choose_group(const Params& p, int rows, double share) {
 
 }  // namespace
 
-PiecePlan plan_pieces(const Params& p, bool on_cache, TileShape tile, int multiprocessors) {
+KvSplitPlan plan_kv_splits(const Params& p, bool on_cache, TileShape tile, int multiprocessors) {
   const int group = choose_group(p, tile.rows, kGroupedShare);
   // Where a share ends depends on the other sequences.
   if (p.batch_invariant) return {false, group};

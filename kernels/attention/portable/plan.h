@@ -29,8 +29,8 @@ struct ForwardPlan {
   int group, splits;
 };
 
-// For the kernels of pieces.h.
-struct PiecePlan {
+// For the kernels of kv_splits.h.
+struct KvSplitPlan {
   bool in_shares;  // blocks take even shares of the keys, instead of whole tiles of rows
   int group;
 };
@@ -41,7 +41,7 @@ struct BackwardPlan {
   bool dq_in_second_pass;  // instead of atomic additions to a float32 copy
 };
 
-PiecePlan plan_pieces(const Params& p, bool on_cache, TileShape tile, int multiprocessors);
+KvSplitPlan plan_kv_splits(const Params& p, bool on_cache, TileShape tile, int multiprocessors);
 ForwardPlan plan_forward(const Params& p, TileShape large, TileShape small, int multiprocessors);
 BackwardPlan plan_backward(const Params& p, const Gradients& g, TileShape large, TileShape small);
 

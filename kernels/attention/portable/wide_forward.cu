@@ -1,7 +1,7 @@
 // The forward pass of wide heads, with or without a cache. The two warps of a strip each compute half of its
 // scores, exchange them, run the same softmax, and keep half of the output's slice.
+#include "kernels/attention/portable/kv_splits.h"
 #include "kernels/attention/portable/passes.h"
-#include "kernels/attention/portable/pieces.h"
 #include "kernels/attention/portable/wide_tiling.h"
 
 namespace twinattn::attention::portable {
@@ -115,11 +115,12 @@ TWINATTN_DEVICE void attend_slice(WarpSoftmax<Tiling>& softmax, const QueryBlock
 
 template <class Tiling>
 TWINATTN_KERNEL(Tiling::kThreads, Tiling::kBlocks)
-void wide_forward_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_GRID_CONSTANT Pieces pieces) {
-  for_each_piece<Tiling>(p, pieces, [&](const Piece& piece) {
-    const QueryBlock<GroupRows> block{p, piece.sequence, piece.b, piece.rows};
-    const KeyTiles<Tiling::kKeys> tiles = key_tiles_of<Tiling>(p, pieces, piece);
-    const CachedKeys<Tiling> source(block, tiles.keys, pieces.vectorized);
+void wide_forward_kernel(const TWINATTN_GRID_CONSTANT Params p,
+                         const TWINATTN_GRID_CONSTANT KvSplits kv_splits) {
+  for_each_kv_split<Tiling>(p, kv_splits, [&](const TileSplit& kv_split) {
+    const QueryBlock<GroupRows> block{p, kv_split.sequence, kv_split.b, kv_split.rows};
+    const KeyTiles<Tiling::kKeys> tiles = key_tiles_of<Tiling>(p, kv_splits, kv_split);
+    const CachedKeys<Tiling> source(block, tiles.keys, kv_splits.vectorized);
 #pragma unroll 1
     for (int slice = 0; slice < p.value_size; slice += Tiling::kWidth) {
       if (slice > 0) __syncthreads();
@@ -127,7 +128,7 @@ void wide_forward_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_G
       softmax.scale *= source.key_scale();
       attend_slice(softmax, block, tiles, source, slice);
       softmax.out.scale(source.value_scale() / weight_lift<typename Tiling::T>());
-      write_piece(softmax, p, pieces, piece, slice + Tiling::side() * Tiling::Output::kWidth);
+      write_kv_split(softmax, p, kv_splits, kv_split, slice + Tiling::side() * Tiling::Output::kWidth);
     }
   });
 }
@@ -137,8 +138,8 @@ void wide_forward_kernel(const TWINATTN_GRID_CONSTANT Params p, const TWINATTN_G
 void wide_forward(const Params& p, bool on_cache, Context& context) {
   gpu::with_float_type(p.dtype, [&](auto type) {
     using Tiling = WideForward<decltype(type)>;
-    launch_pieces<Tiling, wide_forward_kernel<Tiling>>("the portable forward kernel for wide heads", p,
-                                                       on_cache, context);
+    launch_kv_splits<Tiling, wide_forward_kernel<Tiling>>("the portable forward kernel for wide heads", p,
+                                                          on_cache, context);
   });
 }
 

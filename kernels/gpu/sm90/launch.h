@@ -7,7 +7,7 @@ namespace twinattn::sm90 {
 
 inline constexpr int kSharedBytes = 227 * 1024;
 
-// Every Hopper kernel starts early, and must call gpu::wait_for_previous_kernel().
+// Every Hopper kernel uses programmatic dependent launch, and must call gpu::wait_for_previous_kernel().
 template <auto kKernel, class... Arguments>
 void launch(const Context& context, int64_t blocks, int threads, int shared_bytes,
             const Arguments&... arguments) {
