@@ -24,8 +24,7 @@ enum Option : unsigned {
   kIrregular = 16,  // see ForwardKind; backward, it only skips the tiles that a block mask hides
   // Where dk and dv do not fit one warpgroup's registers, two hold the same 64 keys and compute one each.
   kPaired = 32,
-  // See SinglePassConsumer. The streamed tiles then have only half a step to arrive, and the general kernels
-  // and head size 32 gain nothing.
+  // See SinglePassConsumer. The general kernels and head size 32 gain nothing from it.
   kLateDq = 64,
   // An irregular kernel for drafts and batch invariance alone. With no code to gather, convert, softcap or
   // skip tiles, it has the plain kernels' registers, and is 6% faster.
