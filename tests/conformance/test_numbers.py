@@ -19,7 +19,7 @@ def small_case(target, features="plain", **sizes):
 
 
 def unsplit_case(target, features, **sizes):
-    """Enough sequences to fill a GPU, real or emulated, so that one block walks through all of a row's keys."""
+    """Enough sequences to fill a GPU, real or emulated, so that no row's keys are split."""
     return small_case(target, features, batch=4 if target.frontend.device == "cpu" else 132, **sizes)
 
 
