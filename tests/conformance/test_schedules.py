@@ -411,9 +411,13 @@ def test_ds_stored_for_some_heads_at_a_time(target, features, head_size, value_s
 
 
 @on(ON_HOPPER)
-@pytest.mark.parametrize(("features", "head_size"), [("plain", 24), ("top_left+sinks", 72)])
-def test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size):
-    sizes = {"queries": 130, "keys": 390, "heads": 4, "kv_heads": 2, "head_size": head_size}
+@pytest.mark.parametrize(
+    ("features", "head_size", "keys"),
+    [("plain", 24, 390), ("top_left+sinks", 72, 390), ("plain", 128, 650), ("causal", 40, 1540)],
+)
+def test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, keys):
+    """On the most keys it is cleared at once, and otherwise as its items begin."""
+    sizes = {"queries": 130, "keys": keys, "heads": 4, "kv_heads": 2, "head_size": head_size}
     with scheduled(target, "kept_dq"):
         target.check(target.case(features, batch=many(target, 71), **sizes))
 

@@ -61,8 +61,9 @@ def test_exact_rows(target):
     schedules.test_groups_that_fill_their_tiles_exactly(target, 9, 13, 136, "causal")
 
 
-def test_kept_dq(target):
-    schedules.test_dq_cleared_and_rounded_by_the_main_loop(target, "plain", 24)
+@pytest.mark.parametrize(("features", "head_size", "keys"), [("plain", 24, 390), ("causal", 40, 1540)])
+def test_kept_dq(target, features, head_size, keys):
+    schedules.test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, keys)
 
 
 def test_stored_ds(target):

@@ -121,7 +121,7 @@ struct BackwardBlock {
   // For the operands of the scores and of dP. Unless dq is late, the first releases both.
   sm90::Pipe<kStages> pipe, dp_pipe;
   sm90::Barrier ds_stored[2];
-  sm90::Barrier first_cleared;  // dq, for the block's first item
+  sm90::Pipe<1> cleared_pipe;  // tells the warp that adds up dq that an item's is clear
   StepNote notes[kStages];
   sm90::Pipe<2> dq_pipe;  // a stage for each warpgroup
   DqNote dq_notes[2];
@@ -130,6 +130,7 @@ struct BackwardBlock {
   HeadTerms streamed_head;
   Scaling scaling;
   Optional<kMayKeepDq, uint32_t[32]> sink;  // for sm90::prefetch_sector
+  int wanted_tiles;                         // of dq, which keepers should now clear
   int ending;                               // the block has no further item
 };
 

@@ -24,8 +24,9 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     shared.dp_pipe.init(1, Block::kConsumerWarps);
     for (sm90::Barrier& barrier : shared.ds_stored) barrier.init(Block::kConsumerWarps);
     shared.dq_pipe.init(Block::kConsumerWarps / 2, 1);
-    shared.first_cleared.init(1);
+    shared.cleared_pipe.init(1, 1);
     shared.fence.init();
+    shared.wanted_tiles = 0;
     shared.ending = false;
     sm90::fence_async_proxy();
   }

@@ -116,7 +116,7 @@ int plan_slice_groups(const Params& p, const PassesPlan& plan, int multiprocesso
 // Up to a few tiles of keys, clearing and rounding a float32 dq that outgrows L2 costs more than computing
 // the scores twice: two passes gain about 20%. That buffer also gives each sequence whole tiles, which many
 // short ones would leave empty.
-bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter) {
+bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter, int multiprocessors) {
   constexpr int kFewKeys = 384, kMostPadding = 2;
   if (g.deterministic || std::max(p.head_size, p.value_size) > kWidestOnePass) return false;
   const double tiles = Tiles{Axis::queries, RowLayout::of_tokens(kStepRows), filter}.most(p, 1);
@@ -124,12 +124,14 @@ bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter) 
   const double unpadded = 2 * query_bytes(p, p.head_size);
   if (p.cu_seqlens_q) return bytes <= kMostPadding * unpadded;
   // Once the buffer outgrows L2, what counts is the keys that a typical query sees. The plain kernels for the
-  // largest heads then gain 9% from two passes at 512 of them, and in a smaller call 8% at 256.
-  constexpr int kCachedBytes = 32 << 20, kLargeHead = 96, kFewKeysOfLargeHeads = 576;
+  // largest heads then gain 9% from two passes at 512 of them, unless the part of dq in use stays in L2. A
+  // smaller call gains 8% at 256.
+  constexpr int kCachedBytes = 32 << 20, kLargeHead = 96;
+  const int few_keys_of_large_heads = dq_stays_in_l2(p, multiprocessors) ? 448 : 576;
   const Typical typical(p);
   const bool is_large = p.head_size > kLargeHead && !p.is_general();
   const double seen = typical.keys_seen * typical.evenness;
-  if (bytes > kCachedBytes && seen <= (is_large ? kFewKeysOfLargeHeads : kFewKeys)) return false;
+  if (bytes > kCachedBytes && seen <= (is_large ? few_keys_of_large_heads : kFewKeys)) return false;
   if (is_large && seen <= kFewKeys) return false;
   // A small plain call gains 8% from one pass on any number of keys. Past head size 64 it must be smaller.
   const bool is_small = !p.is_general() && bytes <= (p.head_size <= 64 ? kCachedBytes : kCachedBytes / 3);
@@ -138,12 +140,21 @@ bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter) 
 
 }  // namespace
 
+// On few keys, dq's trips to memory and back cost up to a fifth of the pass. On many they cost nothing, and
+// clearing late only risks a wait.
+bool dq_stays_in_l2(const Params& p, int multiprocessors) {
+  constexpr int kMostKeys = 1536, kMostBytes = 13 << 20;
+  if (is_ragged(p) || p.kv_tokens > kMostKeys) return false;
+  const double group_bytes = double(sizeof(float)) * p.group * p.q_tokens * p.head_size;
+  return multiprocessors * group_bytes <= double(kMostBytes) * ceil_div(p.kv_tokens, kBackwardHeldRows);
+}
+
 BackwardPlan plan_backward(const Params& p, const Gradients& g, int multiprocessors) {
   BackwardPlan plan;
   if (!p.is_wide()) plan.short_keys = plan_short_backward(p, g, multiprocessors);
   if (plan.short_keys && !p.cu_seqlens_q) return plan;
   const SequenceFilter filter = plan.short_keys ? plan.short_keys->filter.others() : SequenceFilter{};
-  plan.passes = {filter, suits_one_pass(p, g, filter), {p.group}, {}};
+  plan.passes = {filter, suits_one_pass(p, g, filter, multiprocessors), {p.group}, {}};
   if (plan.short_keys) return plan;
   plan.passes->key_pass = plan_key_pass(p, g, multiprocessors);
   if (plan.passes->one_pass) return plan;
@@ -159,7 +170,7 @@ bool folds_groups(const Params& p, const Gradients& g, int multiprocessors) {
                            p.mask.query_stride;
   if (rows_differ || p.group == 1 || int64_t(p.q_tokens) * p.group > kMaxTokens || has_short_keys(p))
     return false;
-  const int tile = suits_one_pass(p, g, {}) ? kStepRows : kBackwardHeldRows;
+  const int tile = suits_one_pass(p, g, {}, multiprocessors) ? kStepRows : kBackwardHeldRows;
   const double spared_rows =
       double(round_up(p.q_tokens, tile)) * p.group - round_up(p.q_tokens * p.group, tile);
   const double spared = spared_rows * p.batch * p.kv_heads * p.kv_tokens *

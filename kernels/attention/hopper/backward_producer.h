@@ -99,12 +99,9 @@ class BackwardScheduler {
               [&](const TokenMap& map, auto& tile, Span span) { map.load(tile, span, item.first, loaded); });
   }
 
-  // An item starts when its dq is clear. The first would wait long for that, so only its additions do.
+  // An item starts at once. Only its additions wait until its dq is clear.
   TWINATTN_DEVICE void load_apart(const Item& item, uint32_t count, bool exists) const {
-    auto await_cleared = [&] {
-      if (Block::kMayKeepDq && exists && a_.query_tiles.progress)
-        DqKeeper<Block>(a_).await_cleared(a_.group_of(item));
-    };
+    const bool is_kept = Block::kMayKeepDq && a_.query_tiles.progress;
     auto load = [&](sm90::Pipe<1>& pipe, const TokenMap& map, auto& tile) {
       sm90::Barrier& loaded = pipe.acquire({0, count % 2});
       if (sm90::elect_one()) {
@@ -113,10 +110,12 @@ class BackwardScheduler {
       }
       __syncwarp();
     };
-    if (count > 0) await_cleared();
+    if (is_kept && exists) DqKeeper<Block>(a_).request(a_.group_of(item), shared_);
     load(shared_.v_pipe, a_.v, shared_.v[0]);
     load(shared_.held_pipe, a_.k, shared_.k[0]);
-    if (count == 0) await_cleared(), shared_.first_cleared.arrive_warp();
+    if (!is_kept) return;
+    if (exists) DqKeeper<Block>(a_).await_cleared(a_.group_of(item));
+    shared_.cleared_pipe.acquire({0, count % 2}).arrive_warp();
   }
 
   const BackwardArguments& a_;

@@ -101,14 +101,18 @@ class DqProduct {
 // The producer warp's side. It takes the warpgroups' halves in the order in which they come.
 template <class Block>
 TWINATTN_DEVICE void add_up_dq(const BackwardArguments& a, Block& shared) {
-  shared.first_cleared.wait(0);
+  const bool is_kept = Block::kMayKeepDq && a.query_tiles.progress;
+  sm90::Cursor<1> item;
+  auto await_cleared = [&] {
+    shared.cleared_pipe.wait(item), shared.cleared_pipe.release(item), item.advance();
+  };
+  if (is_kept) await_cleared();
   for (sm90::Cursor<2> turn;; turn.advance()) {
     const sm90::Cursor<2> at{turn.stage ^ Block::Tiling::kDelaysDq, turn.parity};
     shared.dq_pipe.wait(at);
     const DqNote note = shared.dq_notes[at.stage];
     const int ends = sm90::uniform(note.ends);
     if (ends == DqNote::kStop) return;
-    const bool reports = Block::kMayKeepDq && ends >= 0 && a.query_tiles.progress;
     sm90::fence_async_proxy();
     if (sm90::elect_one()) {
 #pragma unroll
@@ -122,7 +126,7 @@ TWINATTN_DEVICE void add_up_dq(const BackwardArguments& a, Block& shared) {
       sm90::bulk_wait_read();
     }
     shared.dq_pipe.release(at);
-    if (reports) sm90::bulk_wait(), DqKeeper<Block>(a).report_added(ends);
+    if (is_kept && ends >= 0) sm90::bulk_wait(), DqKeeper<Block>(a).report_added(ends), await_cleared();
   }
 }
 

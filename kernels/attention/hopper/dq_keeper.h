@@ -8,8 +8,8 @@
 // complete.
 namespace twinattn::attention::hopper {
 
-// No block waits for one that may not have started. Whichever keepers run clear every tile between them, and
-// finish_dq() rounds the tiles that they leave.
+// No block waits for one that may not have started. Keepers claim the tiles in order, each until its own
+// block's are claimed, and finish_dq() rounds the tiles that they leave.
 template <class Block>
 class DqKeeper {
  public:
@@ -18,12 +18,25 @@ class DqKeeper {
 
   // Returns soon after the block's `ending` is set.
   TWINATTN_DEVICE void run(Block& shared) const {
-    while (clear_next_tile()) continue;
-    for (int number = blockIdx.x; number < count() && round_tile(number, shared); number += gridDim.x)
-      continue;
+    for (int number = blockIdx.x, claimed = 0;;) {
+      if (claimed < count() && has_reached(shared.wanted_tiles, claimed + 1)) {
+        claimed = clear_next_tile() + 1;
+      } else if (has_reached(shared.ending, 1)) {
+        return;
+      } else if (number < count() && is_complete(number)) {
+        round_tile(number, shared), number += gridDim.x;
+      } else {
+        __nanosleep(kPollNanoseconds);
+      }
+    }
   }
 
-  // For other warps: before an item's additions, and once they have all landed.
+  // For other warps: when the block takes an item, before its additions, and once they have all landed.
+  TWINATTN_DEVICE void request(int group, Block& shared) const {
+    volatile int& wanted = shared.wanted_tiles;
+    if (sm90::elect_one()) wanted = (group + 1) * progress_.group_tiles + progress_.lead;
+    __syncwarp();
+  }
   TWINATTN_DEVICE void await_cleared(int group) const {
     while (!has_reached(progress_.cleared[group], progress_.group_tiles)) __nanosleep(kPollNanoseconds);
     __threadfence();
@@ -34,32 +47,31 @@ class DqKeeper {
  private:
   static constexpr int kTileFloats = Block::kQueries * Block::kHeadSize, kPollNanoseconds = 500;
 
-  TWINATTN_DEVICE bool clear_next_tile() const {
+  // Returns its number, which may be past the last.
+  TWINATTN_DEVICE int clear_next_tile() const {
     const int number = sm90::uniform(sm90::lane_index() == 0 ? atomicAdd(progress_.claimed, 1) : 0);
-    if (number >= count()) return false;
+    if (number >= count()) return number;
     float4* const sums = reinterpret_cast<float4*>(tiles_.dq_of(tile_of(number).index)) + sm90::lane_index();
 #pragma unroll 4
     for (int e = 0; e < kTileFloats / 4; e += 32) sums[e] = {0, 0, 0, 0};
     count_up(progress_.cleared[progress_.group_tiles.quotient(number)]);
-    return true;
+    return number;
   }
 
-  // Returns false if the block's work ends first.
-  TWINATTN_DEVICE bool round_tile(int number, Block& shared) const {
+  TWINATTN_DEVICE bool is_complete(int number) const {
     const int items = a_.schedule.sections.tiles * a_.schedule.parts;
-    while (!has_reached(progress_.added[progress_.group_tiles.quotient(number)], items)) {
-      if (has_reached(shared.ending, 1)) return false;
-      __nanosleep(kPollNanoseconds);
-    }
+    return has_reached(progress_.added[progress_.group_tiles.quotient(number)], items);
+  }
+
+  // Gives up if the block's work ends first.
+  TWINATTN_DEVICE void round_tile(int number, Block& shared) const {
     __threadfence();
     const DqTile tile = tile_of(number);
 #pragma unroll 1
     for (int line = 0; line < kTileFloats / 32; line += 32)
       sm90::prefetch_line(tiles_.dq_of(tile.index) +
                           32 * lesser(line + sm90::lane_index(), kTileFloats / 32 - 1));
-    if (!round_rows(tile, shared)) return false;
-    progress_.rounded[tile_of(number).index] = true;
-    return true;
+    if (round_rows(tile, shared)) progress_.rounded[tile_of(number).index] = true;
   }
 
   // The warp has registers for only 1 KB at a time. If it waited for L2 each time, it would round a third of

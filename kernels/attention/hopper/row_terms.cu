@@ -171,6 +171,7 @@ DqProgress make_progress(const Params& p, const QueryTiles& tiles, Context& cont
           first + 1 + groups,
           first + 1 + 2 * groups,
           counters,
+          dq_stays_in_l2(p, gpu::multiprocessors(context)) ? 0 : tiles.tiles * p.heads,
           uint32_t(p.heads),
           uint32_t(tiles.sequence_tiles),
           uint32_t(tiles.sequence_tiles * p.group)};

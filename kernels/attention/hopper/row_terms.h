@@ -48,6 +48,7 @@ struct DqProgress {
   int* added;    // each group's items
   int* rounded;  // whether each tile is
   int counters;  // in all of these, which lie together
+  int lead;      // the tiles that keepers clear beyond those that items need
   gpu::Divisor heads, head_tiles, group_tiles;
 
   TWINATTN_HOST_DEVICE explicit operator bool() const { return claimed; }
