@@ -108,7 +108,7 @@ struct BackwardPlan {
 ForwardPlan plan_forward(const Params& p, int multiprocessors);
 ForwardPlan plan_cached(const Params& p, int multiprocessors);
 BackwardPlan plan_backward(const Params& p, const Gradients& g, int multiprocessors);
-// Whether the single pass clears dq only as its items begin, so that their additions find it in L2.
+// Whether keepers should clear dq only as its items begin, so that their additions find it in L2.
 bool dq_stays_in_l2(const Params& p, int multiprocessors);
 
 // A packed batch is judged by its mean length.
