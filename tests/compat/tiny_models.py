@@ -286,7 +286,7 @@ def inputs_for(model):
         text["input_ids"] = torch.randint(3, min(_find(config, "vocab_size") or 30, 30), (2, TOKENS))
         text["attention_mask"] = _padding(TOKENS)
     if "decoder_input_ids" in takes:
-        others["decoder_input_ids"] = torch.randint(3, 30, (2, 5))
+        others["decoder_input_ids"] = _tokens(2, 5)
     bins, frames = _find(config, "num_mel_bins", "feature_size") or 80, _find(config, "num_frames") or 2
     media = {
         "pixel_values": lambda: [pixels(config), pixels(config, frames)],

@@ -54,6 +54,9 @@ def test_few_queries_or_few_keys(target, queries, keys, head_size):
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_moving_the_reference(target, head_size):
     numbers.test_a_late_score_far_above_the_earlier_ones(target, "plain", head_size)
+
+
+def test_a_large_row_that_meets_nan(target):
     numbers.test_a_large_row_that_meets_nan_leaves_its_neighbours_alone(target)
 
 

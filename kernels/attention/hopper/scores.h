@@ -25,7 +25,6 @@ TWINATTN_DEVICE void add_alibi_tile(float (&scores)[kCount], const float (&slope
 // Which of a thread's columns each of its two rows sees, one bit each.
 class VisibleColumns {
  public:
-  VisibleColumns() = default;
   // `first` is the tile's first column.
   TWINATTN_DEVICE VisibleColumns(const Range (&visible)[2], int first) {
     const int own = first + sm90::lane_index() % 4 * 2;
