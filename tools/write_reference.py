@@ -1,4 +1,4 @@
-"""Writes the frontends' type stubs from their signatures, and docs/api.md's entries from `_reference`.
+"""Writes the type stubs from the functions' signatures, and docs/api.md's entries from `_reference`.
 
 PYTHONPATH=frontends python tools/write_reference.py
 """
@@ -20,6 +20,7 @@ from twinattn._reference import ENTRIES
 ROOT = Path(__file__).resolve().parents[1]
 ARRAY_TYPES = {"torch": "Tensor", "jax": "Array"}
 ARRAY_IMPORTS = {"torch": "from torch import Tensor", "jax": "from jax import Array"}
+STUB_HEADER = "# Written by tools/write_reference.py from the functions' signatures."
 # The strings that a keyword may be.
 CHOICES = {
     "layout": ("bshd", "sbhd", "bhsd"),
@@ -30,6 +31,11 @@ CHOICES = {
 }
 # Each of these adds one array to the result.
 RESULT_FLAGS = ("return_lse", "return_weights", "return_max_logits", "return_residual")
+# What flash-attn's functions return when their flag is set.
+FLASH_ATTN_RESULTS = {
+    "return_attn_probs": "tuple[Tensor, Tensor, Tensor]",
+    "return_softmax_lse": "tuple[Tensor, Tensor]",
+}
 # An entry runs from a heading that is a function's name to the next mark.
 ENTRY_ON_THE_PAGE = re.compile(r"(^#+ ([a-z_.]+)\n\n).*?(<!-- end -->)", re.DOTALL | re.MULTILINE)
 
@@ -115,9 +121,40 @@ def stub(framework: str) -> tuple[Path, str]:
             )
         else:
             imports.append(f"from {function.__module__} import {name}")
-    header = "# Written by tools/write_reference.py from the functions' signatures."
-    text = "\n".join([header, *dict.fromkeys(imports), f"__all__ = {api.__all__}", *definitions])
+    text = "\n".join([STUB_HEADER, *dict.fromkeys(imports), f"__all__ = {api.__all__}", *definitions])
     path = ROOT / "frontends" / "twinattn" / framework / "__init__.pyi"
+    return path, _tidied(text, path)
+
+
+def _positional_overloads(definition: ast.FunctionDef, flag: str) -> list[str]:
+    """Any argument may come by position, so no TypedDict can list them once."""
+    arguments, extended = definition.args, FLASH_ATTN_RESULTS[flag]
+    required = len(arguments.args) - len(arguments.defaults)
+    results = {"Literal[False]": "Tensor", "Literal[True]": extended, "bool": f"Tensor | {extended}"}
+    overloads = []
+    for kind, returns in results.items():
+        lines = [f"def {definition.name}("]
+        for index, x in enumerate(arguments.args):
+            parameter = f" {x.arg}: {kind if x.arg == flag else _type_of(x)}{' = ...' * (index >= required)},"
+            if not index or len(lines[-1] + parameter) > 110:
+                lines.append("   ")
+            lines[-1] += parameter
+        overloads += ["@overload", *lines, f") -> {returns}: ..."]
+    return overloads
+
+
+def flash_attn_stub() -> tuple[Path, str]:
+    api = importlib.import_module("twinattn.compat.flash_attn")
+    imports = ["from typing import Literal, overload", ARRAY_IMPORTS["torch"]]
+    definitions = ["__version__: str", "# fmt: off"]
+    for name in ("install", *api.__all__):
+        function = getattr(api, name)
+        if flags := inspect.signature(function).parameters.keys() & FLASH_ATTN_RESULTS:
+            definitions += _positional_overloads(_definition(function), *flags)
+        else:
+            imports.append(f"from {function.__module__} import {name} as {name}")
+    text = "\n".join([STUB_HEADER, *imports, f"__all__ = {api.__all__}", *definitions, ""])
+    path = ROOT / "frontends" / "twinattn" / "compat" / "flash_attn" / "__init__.pyi"
     return path, _tidied(text, path)
 
 
@@ -170,5 +207,5 @@ def api_page() -> tuple[Path, str]:
 
 
 if __name__ == "__main__":
-    for path, text in (*map(stub, ARRAY_TYPES), api_page()):
+    for path, text in (*map(stub, ARRAY_TYPES), flash_attn_stub(), api_page()):
         path.write_text(text)

@@ -53,7 +53,7 @@ def test_the_api_page_and_the_stubs_are_current():
     for package in ("torch", "jax", "ruff"):
         pytest.importorskip(package)
     page = write_reference.api_page()
-    for path, text in (page, *map(write_reference.stub, ("torch", "jax"))):
+    for path, text in (page, *map(write_reference.stub, ("torch", "jax")), write_reference.flash_attn_stub()):
         assert path.read_text() == text, "run PYTHONPATH=frontends python tools/write_reference.py"
     for name in {*functions_of("torch"), *functions_of("jax"), *functions_of("expr")}:
         assert re.search(rf"\b{name}[(`]", page[1]), name
@@ -87,10 +87,26 @@ def use(x: Tensor) -> None:
     out, lse = flex_attention(x, x, x, return_lse=True)
     flex_attention(x, x, x, return_lse=True).sum()  # wrong
 """
+FLASH_ATTN_PROGRAM = """\
+from twinattn.compat.flash_attn import __version__, flash_attn_func, flash_attn_with_kvcache, install
+from twinattn.compat.flash_attn.flash_attn_interface import flash_attn_varlen_func
+from torch import Tensor
+def use(x: Tensor, flag: bool) -> None:
+    flash_attn_func(x, x, x, 0.1, causal=True).sum()
+    out, lse, probs = flash_attn_func(x, x, x, 0.0, None, True, (-1, -1), 0.0, None, False, True)
+    out, lse, probs = flash_attn_varlen_func(x, x, x, x, x, 8, max_seqlen_k=8, return_attn_probs=True)
+    out, lse = flash_attn_with_kvcache(x, x, x, cache_seqlens=3, return_softmax_lse=True)
+    either = flash_attn_func(x, x, x, return_attn_probs=flag)
+    either.sum()  # wrong
+    flash_attn_func(x, x, x, casual=True, return_attn_probs=True)  # wrong
+    flash_attn_with_kvcache(x, x, x, return_softmax_lse=True).sum()  # wrong
+    out, lse = flash_attn_varlen_func(x, x, x, x, x, 8, 8, return_attn_probs=True)  # wrong
+"""
 PROGRAMS = {
     "torch": PROGRAM.format(framework="torch", array="Tensor"),
     "jax": PROGRAM.format(framework="jax", array="Array"),
     "flex": FLEX_PROGRAM,
+    "flash_attn": FLASH_ATTN_PROGRAM,
 }
 
 
