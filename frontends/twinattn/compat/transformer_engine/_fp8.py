@@ -28,7 +28,17 @@ class Float8CurrentScaling:
 
 @dataclass(frozen=True)
 class DelayedScaling:
-    """Scales each tensor by the largest magnitudes of earlier steps, with `2 ** margin` of headroom."""
+    """Scales each tensor by the largest magnitudes of earlier steps.
+
+    Args:
+        margin: from 0 to 16. The scale leaves `2 ** margin` of headroom.
+        amax_history_len: how many steps are remembered, at least 1.
+        amax_compute_algo: `"max"` takes the largest magnitude of those steps, and `"most_recent"` the last's.
+
+    Raises:
+        ValueError: an argument is out of range.
+        TypeError: an argument has the wrong type.
+    """
 
     margin: int = 0
     amax_history_len: int = 1024
