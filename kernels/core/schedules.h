@@ -26,12 +26,14 @@ enum class ScheduleKind {
   kept_dq,         // the single pass clears and rounds its float32 dq as it goes
   warp_decode,     // the kernel for few rows whose warps each read their own keys
   exact_rows,      // grouped rows fill their tiles, whatever the group
+  short_steps,     // the single pass streams fewer queries at a time
+  joined_splits,   // the blocks that share a row's keys are a cluster, and need no second kernel
 };
 
 inline constexpr const char* kScheduleNames[] = {
-    "tiles",        "grouped_rows", "split_kv",    "paged",          "gathered",   "decode",
-    "short_keys",   "one_pass",     "many_passes", "gradient_parts", "bias_parts", "fp8",
-    "swept_blocks", "stored_ds",    "kept_dq",     "warp_decode",    "exact_rows"};
+    "tiles",    "grouped_rows", "split_kv",       "paged",       "gathered",     "decode",       "short_keys",
+    "one_pass", "many_passes",  "gradient_parts", "bias_parts",  "fp8",          "swept_blocks", "stored_ds",
+    "kept_dq",  "warp_decode",  "exact_rows",     "short_steps", "joined_splits"};
 
 // Does nothing in the sizing pass.
 void record_schedule(ScheduleKind kind, const Context& context);

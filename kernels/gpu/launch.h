@@ -20,6 +20,7 @@ struct Launch {
   int threads;
   int shared_bytes = 0;
   Start start = Start::in_order;
+  int cluster = 1;  // with an early start, each of `blocks` may be a cluster of this many, along the grid's y
 };
 
 inline int multiprocessors(const Context& context) {
@@ -50,11 +51,16 @@ void launch(const char* action, Launch shape, const Context& context, const Argu
   const dim3 grid(unsigned(ceil_div(shape.blocks, rows)), unsigned(rows));
 #ifdef __NVCC__
   if (kHopperBuilt && shape.start == Start::early && device_info(context.device).capability == 90) {
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        grid, dim3(shape.threads), size_t(shape.shared_bytes), stream_of(context), &early, 1};
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {1, unsigned(shape.cluster), 1};
+    const cudaLaunchConfig_t config{dim3(grid.x, grid.y * shape.cluster),
+                                    dim3(shape.threads),
+                                    size_t(shape.shared_bytes),
+                                    stream_of(context),
+                                    attributes,
+                                    shape.cluster > 1 ? 2u : 1u};
     return check(cudaLaunchKernelEx(&config, Kernel, arguments...), action);
   }
 #endif

@@ -47,10 +47,14 @@ struct DecodePlan {
 struct WarpDecodePlan {
   int tiling;  // in WarpDecodeTilings
   int warps, slabs, splits;
+  bool is_clustered;  // the splits are a cluster, which joins them without a second kernel
   int warp_bytes, shared_bytes;
   double time;  // an estimate
 
-  // A row's sums, its maximum and its total. The rest keeps neighbouring rows in other banks.
+  TWINATTN_HOST_DEVICE int merged_splits() const { return is_clustered ? 1 : splits; }
+
+  // A row's sums, then its maximum and its total for a warp, and for the block. The rest keeps neighbouring
+  // rows in other banks.
   static TWINATTN_HOST_DEVICE int floats_of_row(int value_size) { return round_up(value_size, 16) + 8; }
 };
 

@@ -22,42 +22,39 @@ TWINATTN_DEVICE void add_alibi_tile(float (&scores)[kCount], const float (&slope
     scores[e] = add_alibi(scores[e], slope[row_of(e)], distance[row_of(e)] - column_of(e));
 }
 
-// Which of a thread's columns each of its two rows sees, one bit each.
-class VisibleColumns {
- public:
-  // `first` is the tile's first column.
-  TWINATTN_DEVICE VisibleColumns(const Range (&visible)[2], int first) {
-    const int own = first + sm90::lane_index() % 4 * 2;
-    for (int r = 0; r < 2; ++r) bits_[r] = before(visible[r].end - own) & ~before(visible[r].begin - own);
-  }
-
-  // One instruction turns seven bits into predicates, where comparing would take one each.
-  template <int kCount>
-  TWINATTN_DEVICE void hide_others(float (&scores)[kCount]) const {
-    static_assert(kCount <= 64);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-#pragma unroll
-      for (int n = 0; n < kCount / 2; ++n) {
-        float& score = scores[n / 2 * 4 + 2 * r + n % 2];
-        score = bits_[r] & 1u << n ? score : -kInfinity;
-      }
-    }
-  }
-
- private:
-  static TWINATTN_DEVICE uint32_t before(int distance) {
-    const uint32_t columns = clamp(distance, 0, 128);
-    return (uint64_t{1} << (columns / 8 * 2 + lesser(columns % 8, 2u))) - 1;
-  }
-
-  uint32_t bits_[2];
-};
-
-// Hides the columns outside each row's range.
+// Hides the columns outside each row's range. `first` is the tile's first column.
 template <int kCount>
 TWINATTN_DEVICE void hide_outside(float (&scores)[kCount], const Range (&visible)[2], int first) {
-  VisibleColumns(visible, first).hide_others(scores);
+  static_assert(kCount <= 64);
+  const int own = first + sm90::lane_index() % 4 * 2;
+  // A bit for each of the thread's columns: one instruction turns seven into predicates, where comparing
+  // would take one each.
+  auto before = [&](int column) -> uint32_t {
+    const uint32_t columns = clamp(column - own, 0, 128);
+    return (uint64_t{1} << (columns / 8 * 2 + lesser(columns % 8, 2u))) - 1;
+  };
+  uint32_t bits[2];
+  for (int r = 0; r < 2; ++r) bits[r] = before(visible[r].end) & ~before(visible[r].begin);
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+#pragma unroll
+    for (int n = 0; n < kCount / 2; ++n) {
+      float& score = scores[n / 2 * 4 + 2 * r + n % 2];
+      score = bits[r] & 1u << n ? score : -kInfinity;
+    }
+  }
+}
+
+// Hides the columns whose flag is 0. Lane l has the flags of columns l, l + 32 and so on.
+template <int kCount, int kWords>
+TWINATTN_DEVICE void hide_columns(float (&scores)[kCount], const uint32_t (&flags)[kWords]) {
+  uint32_t kept[kWords];
+#pragma unroll
+  for (int word = 0; word < kWords; ++word)
+    kept[word] = __ballot_sync(sm90::kAllLanes, flags[word]) >> sm90::lane_index() % 4 * 2;
+#pragma unroll
+  for (int e = 0; e < kCount; ++e)
+    scores[e] = kept[column_of(e) / 32] >> column_of(e) % 32 & 1 ? scores[e] : -kInfinity;
 }
 
 // One bit for each element of an accumulator.
@@ -306,15 +303,11 @@ class ScoreTile {
   TWINATTN_DEVICE void hide_keys(Values& scores, int h) const {
     auto keeps = [&](int j) { return mask_keeps(p_, item_.b, h, 0, lesser(j, p_.kv_tokens - 1)); };
     if constexpr (kQueryRows) {
-      uint32_t kept[ceil_div(kColumns, 32)];
+      uint32_t flags[ceil_div(kColumns, 32)];
 #pragma unroll
       for (int word = 0; 32 * word < kColumns; ++word)
-        kept[word] = keeps(first_column_ + 32 * word + sm90::lane_index());
-#pragma unroll
-      for (uint32_t& word : kept) word = __ballot_sync(sm90::kAllLanes, word) >> sm90::lane_index() % 4 * 2;
-#pragma unroll
-      for (int e = 0; e < kCount; ++e)
-        scores[e] = kept[column_of(e) / 32] >> column_of(e) % 32 & 1 ? scores[e] : -kInfinity;
+        flags[word] = keeps(first_column_ + 32 * word + sm90::lane_index());
+      hide_columns(scores, flags);
     } else {
       const bool kept[2] = {keeps(row(0)), keeps(row(1))};
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/hopper/forward_costs.h"
 #include "kernels/attention/hopper/short_tiles.h"
+#include "kernels/gpu/sm90/ptx/cluster.h"
 
 namespace twinattn::attention::hopper {
 namespace {
@@ -133,14 +134,16 @@ ShortPlan plan_short_forward(const Params& p, int multiprocessors) {
 bool suits_warp_decode(const Params& p) {
   constexpr int kFewKeys = 48, kLongKeys = 4096;
   const int64_t rows = int64_t(p.q_tokens) * p.group;
-  if (is_ragged(p) || needs_general_forward(p) || p.batch == 0 || rows == 0 || rows > 32) return false;
+  Params unmasked = p;
+  if (p.mask.head_stride == 0 && p.mask.query_stride == 0) unmasked.mask = {};
+  if (is_ragged(p) || needs_general_forward(unmasked) || p.batch == 0 || rows == 0 || rows > 32) return false;
   const int keys = Typical(p).keys_seen, features = std::max(p.head_size, p.value_size);
   if (rows > 16) return features <= 32 && keys > 2 * kShortKeys && keys <= kLongKeys;
   return p.kv_tokens > kFewKeys && (keys <= kLongKeys || features <= 96 || features > 128);
 }
 
 WarpDecodePlan plan_warp_decode(const Params& p, int multiprocessors) {
-  constexpr int kMostSplits = 32;
+  constexpr int kMostSplits = 32, kLargestCluster = 8;
   WarpDecodePlan best{WarpDecodeTilings::first_covering(p)};
   best.slabs = short_slabs(p);
   best.time = INFINITY;
@@ -162,6 +165,9 @@ WarpDecodePlan plan_warp_decode(const Params& p, int multiprocessors) {
       for (const int rounds : {0, 1, resident, 2 * resident}) {
         const int splits = int(clamp<double>(rounds * multiprocessors / items, 1, most_splits));
         if (std::exchange(plan.splits, splits) == splits) continue;
+        // A cluster needs multiprocessors that lie together, so a fuller grid would take a second round.
+        plan.is_clustered = sm90::kHasClusters && splits > 1 && splits <= kLargestCluster &&
+                            2 * items * splits <= multiprocessors;
         plan.time = warp_decode_time(p, plan, tiling.kKeys, tiles, resident, multiprocessors);
         if (plan.time < best.time) best = plan;
       }

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
     shared.items.init();
     sm90::fence_async_proxy();
   }
-  if (a.paired) sm90::sync_pair();
+  if (a.paired) sm90::sync_cluster();
   __syncthreads();
   gpu::wait_for_previous_kernel();
 
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
     sum_values(a, shared, warp - 8);
   }
   // A block's shared memory must outlast its partner's arrivals.
-  if (a.paired) sm90::sync_pair();
+  if (a.paired) sm90::sync_cluster();
 }
 
 }  // namespace twinattn::attention::hopper

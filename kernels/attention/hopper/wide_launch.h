@@ -94,7 +94,7 @@ void run_wide_forward(const Params& p, int stored_values, const WidePlan& plan, 
     if (plan.skips_tiles) a.tile_map = build_tile_map(p, kWideRows, kWideKeys, context);
     Stream stream{size_of(p.kv_dtype) * (p.head_size + (p.values_in_keys ? 0 : p.value_size)) / plan.splits};
     stream.least_part = kLeastSplitTiles * kWideKeys;
-    a.paired = sm90::kHasPairs && suits_pairs(p, plan);
+    a.paired = sm90::kHasClusters && suits_pairs(p, plan);
     a.schedule = make_paired_schedule(p, {Axis::queries, plan.rows, plan.filter}, p.kv_heads, plan.splits,
                                       stream, a.paired, context);
     a.split = make_split_kv(p, plan.splits, context);
@@ -115,11 +115,8 @@ void run_wide_forward(const Params& p, int stored_values, const WidePlan& plan, 
   if (suits_latent_kernel(a)) return launch_latent<T>(a, context);
   // A late summer holds its buffer longer, which a call that is bound by memory cannot afford.
   a.staggers = !plan.shares_keys || a.slabs_across > 1;
-  if (a.paired) {
-    sm90::launch_pairs<wide_kernel<Block>>(context, blocks, kWideThreads, sizeof(Block), a);
-  } else {
-    sm90::launch<wide_kernel<Block>>(context, blocks, kWideThreads, sizeof(Block), a);
-  }
+  sm90::launch_clusters<wide_kernel<Block>>(context, blocks, a.paired ? 2 : 1, kWideThreads, sizeof(Block),
+                                            a);
   plan.shares_keys ? merge_wide_partials<T, FloatPartials>(a.p, a.shares, context)
                    : merge_splits(p, a.split, context, plan.filter);
 }

@@ -42,7 +42,7 @@ class WideKvSplits {
     const RowLayout& rows = a_.schedule.tiles.rows;
     // Where the last tile has no second slab, both blocks of a pair write the first.
     const Slab first = rows.slab(tile, 0), last = rows.slab(tile, rows.tile_slabs - 1);
-    const Slab slab = sm90::rank_in_pair() == 1 && last.token < item.sequence.q_length ? last : first;
+    const Slab slab = sm90::cluster_rank() == 1 && last.token < item.sequence.q_length ? last : first;
     item.first = first.token;
     const Range seen = p.indices
                            ? Range{0, int(p.indices.count * a_.entry_keys)}

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/attention/hopper/schedule.h"
-#include "kernels/gpu/sm90/ptx/pair.h"
+#include "kernels/gpu/sm90/ptx/cluster.h"
 
 // A wide block has room for only 64 rows, and L2 cannot feed a whole grid of such blocks. So two of them hold
 // a slab each of one tile, and each loads half of the keys and values, for both.
@@ -18,7 +18,7 @@ TWINATTN_DEVICE void release_in_pair(sm90::Pipe<2>& pipe, sm90::Cursor<2> at, bo
 TWINATTN_DEVICE void load_box(uint32_t to, const CUtensorMap& map, sm90::Coordinates at, sm90::Barrier& done,
                               uint64_t policy, int index, bool paired) {
   if (!paired) return sm90::tensor_load(to, map, at, done, policy);
-  if (index % 2 == sm90::rank_in_pair()) sm90::tensor_load_for_pair(to, map, at, done, policy);
+  if (index % 2 == sm90::cluster_rank()) sm90::tensor_load_for_pair(to, map, at, done, policy);
 }
 
 // A block's latest items. The first block of a pair takes them from the schedule, and tells the second.
@@ -38,7 +38,7 @@ struct PairedItems {
     static_assert(sizeof(Item) <= 32 * sizeof(uint32_t), "each lane sends a word");
     const int lane = sm90::lane_index();
     Item& item = (*this)[count];
-    if (sm90::rank_in_pair() == 0) {
+    if (sm90::cluster_rank() == 0) {
       if (count > 0) queue.claim(schedule);
       const int tile = sm90::uniform(queue.describe(p, schedule, parts, item));
       if (lane == 0) item.first = tile;

@@ -1,35 +1,29 @@
 #pragma once
 
-#include "kernels/gpu/sm90/launch.h"
 #include "kernels/gpu/sm90/ptx/copy.h"
 
-// Clusters of two blocks, which reach into each other's shared memory. An address there is given as the one
-// in the caller's own.
+// The blocks of a cluster reach into each other's shared memory. An address there is given as the one in the
+// caller's own.
 namespace twinattn::sm90 {
 
-inline constexpr bool kHasPairs = true;
+inline constexpr bool kHasClusters = true;
 
-// The grid's x counts pairs, and its y is a block's rank.
-template <auto kKernel, class Arguments>
-void launch_pairs(const Context& context, int pairs, int threads, int shared_bytes,
-                  const Arguments& arguments) {
-  constexpr const char* kAction = "launching a Hopper kernel in pairs";
-  gpu::check(gpu::allow_shared_bytes(reinterpret_cast<const void*>(kKernel), shared_bytes), kAction);
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
-                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.clusterDim = {1, 2, 1};
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(pairs, 2),          dim3(threads), size_t(shared_bytes),
-                                  gpu::stream_of(context), attributes,    2};
-  gpu::check(cudaLaunchKernelEx(&config, kKernel, arguments), kAction);
+// 0 in a block that is alone.
+TWINATTN_DEVICE int cluster_rank() { return blockIdx.y; }
+
+// By all of the cluster's threads that have not ended.
+TWINATTN_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+// The same, but it does not wait for the thread's stores to land.
+TWINATTN_DEVICE void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// 0 in a block that has no partner.
-TWINATTN_DEVICE int rank_in_pair() { return blockIdx.y; }
-
-// By all threads of both blocks.
-TWINATTN_DEVICE void sync_pair() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+template <class T>
+TWINATTN_DEVICE T* pointer_in(int rank, T* pointer) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
 }
 
 TWINATTN_DEVICE uint32_t address_in(int rank, uint32_t address) {
