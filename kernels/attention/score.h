@@ -26,15 +26,15 @@ TWINATTN_HOST_DEVICE void change_scores(const Params& p, Tile tile) {
   tile.hide_out_of_range();
 }
 
-// `squashed` is tanh(score / softcap), by whichever tanh suits the backend and the type.
+// `tanh` is that of score / softcap, by whichever method suits the backend and the type.
 template <class T, class Scalar>
-TWINATTN_HOST_DEVICE T softcap_value(T squashed, Scalar softcap) {
-  return squashed * softcap;
+TWINATTN_HOST_DEVICE T softcap_value(T tanh, Scalar softcap) {
+  return tanh * softcap;
 }
 
 template <class T>
-TWINATTN_HOST_DEVICE T softcap_slope(T squashed) {
-  return 1 - squashed * squashed;
+TWINATTN_HOST_DEVICE T softcap_slope(T tanh) {
+  return 1 - tanh * tanh;
 }
 
 // A bias of -inf hides its key, even a NaN one.

@@ -43,7 +43,7 @@ def test_each_feature(target, features):
 @on(gpu_only(CPU_AND_16_BIT))
 @pytest.mark.parametrize("features", ["causal", "causal+dropout"])
 def test_long_sequences_with_a_large_group(target, features):
-    # Hopper deals such a group out in parts, and adds their gradients over the padding too.
+    # Hopper splits such a group into parts, and adds their gradients over the padding too.
     shape = target.shape(heads=10, kv_heads=2, head_size=16)
     check(target, *varlen_case(shape, target.dtype, [600, 0, 400], [500, 40, 450], features, spare=600))
 
