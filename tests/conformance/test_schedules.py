@@ -210,12 +210,44 @@ def test_groups_that_fill_their_tiles_exactly(target, queries, group, head_size,
         (Shape(1, 16, 300, 1, 1, 72), 72, "negative_offset", ""),
         (Shape(9, 2, 83, 3, 3, 232), 16, "top_left", "-split_kv"),
         (Shape(1, 1, 2500, 12, 1, 32), 256, "causal", "split_kv"),
+        (Shape(3, 1, 500, 8, 2, 128), 128, "mask_of_keys", ""),
+        (Shape(2, 5, 1301, 3, 1, 24), 32, "mask_of_keys+causal+sinks", ""),
+        (Shape(2, 3, 517, 10, 2, 56), 40, "mask_of_keys+window+softcap", ""),
+        (Shape(2, 1, 2500, 4, 1, 200), 256, "mask_of_keys", "split_kv"),
     ],
 )
 def test_few_rows_whose_warps_read_their_own_keys(target, shape, value_size, features, splits):
     case = replace(target, usual_shape=shape).case(features, value_size=value_size)
     with scheduled(target, f"warp_decode {splits}"):
         target.check(case)
+
+
+@on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])
+@pytest.mark.parametrize(
+    ("shape", "value_size", "features"),
+    [
+        (Shape(1, 1, 520, 32, 8, 128), 128, "plain"),
+        (Shape(1, 1, 777, 1, 1, 104), 8, "sinks+scale"),
+        (Shape(2, 4, 1100, 4, 1, 56), 40, "causal+softcap+mask_of_keys"),
+        (Shape(1, 9, 1999, 3, 1, 32), 24, "top_left"),
+        (Shape(1, 13, 400, 2, 2, 256), 256, "causal+sinks"),
+    ],
+)
+def test_splits_that_a_cluster_joins(target, shape, value_size, features):
+    if target.frontend.device == "cpu":
+        pytest.skip("the emulator has no clusters")
+    case = replace(target, usual_shape=shape).case(features, value_size=value_size)
+    with scheduled(target, "warp_decode joined_splits"):
+        target.check(case)
+
+
+@on(ON_HOPPER)
+@pytest.mark.parametrize("keys", [300, 2100])
+def test_a_step_whose_padding_fills_whole_tiles_and_sequences(target, keys):
+    case = numbers.forward_only(replace(target, usual_shape=Shape(3, 1, keys, 4, 1, 64)).case())
+    kept = np.arange(keys) >= np.array([[0], [keys - 3], [keys]])
+    with scheduled(target, "warp_decode"):
+        target.check(case | {"mask": kept[:, None, None]}, k=replaced(case["k"], ~kept, np.nan))
 
 
 @on(ON_GPUS)
@@ -412,14 +444,39 @@ def test_ds_stored_for_some_heads_at_a_time(target, features, head_size, value_s
 
 @on(ON_HOPPER)
 @pytest.mark.parametrize(
-    ("features", "head_size", "keys"),
-    [("plain", 24, 390), ("top_left+sinks", 72, 390), ("plain", 128, 650), ("causal", 40, 1540)],
+    ("features", "head_size", "queries", "keys"),
+    [
+        ("plain", 24, 130, 390),
+        ("top_left+sinks", 72, 130, 390),
+        ("plain", 128, 130, 650),
+        ("causal", 40, 130, 1540),
+        ("plain", 80, 127, 520),
+        ("causal", 128, 190, 650),
+    ],
 )
-def test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, keys):
+def test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, queries, keys):
     """On the most keys it is cleared at once, and otherwise as its items begin."""
-    sizes = {"queries": 130, "keys": keys, "heads": 4, "kv_heads": 2, "head_size": head_size}
+    sizes = {"queries": queries, "keys": keys, "heads": 4, "kv_heads": 2, "head_size": head_size}
     with scheduled(target, "kept_dq"):
         target.check(target.case(features, batch=many(target, 71), **sizes))
+
+
+@on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])
+@pytest.mark.parametrize("head_size", [72, 96, 128])
+@pytest.mark.parametrize(
+    ("features", "queries", "steps"),
+    [
+        ("plain", 127, "short_steps"),
+        ("causal+sinks", 250, "short_steps"),
+        ("kv_lengths+q_lengths", 100, "short_steps"),
+        ("plain", 159, "-short_steps"),
+        ("causal+sinks", 399, "-short_steps"),
+    ],
+)
+def test_the_single_pass_takes_the_steps_that_waste_least(target, features, queries, steps, head_size):
+    sizes = {"queries": queries, "keys": 700, "heads": 2, "kv_heads": 1, "head_size": head_size}
+    with scheduled(target, f"one_pass {steps}"):
+        target.check(target.case(features, batch=2, **sizes))
 
 
 @on(ON_HOPPER)

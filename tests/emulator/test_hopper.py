@@ -60,13 +60,25 @@ def test_a_large_row_that_meets_nan(target):
     numbers.test_a_large_row_that_meets_nan_leaves_its_neighbours_alone(target)
 
 
+def test_a_padded_step(target):
+    schedules.test_a_step_whose_padding_fills_whole_tiles_and_sequences(target, 300)
+
+
 def test_exact_rows(target):
     schedules.test_groups_that_fill_their_tiles_exactly(target, 9, 13, 136, "causal")
 
 
 @pytest.mark.parametrize(("features", "head_size", "keys"), [("plain", 24, 390), ("causal", 40, 1540)])
 def test_kept_dq(target, features, head_size, keys):
-    schedules.test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, keys)
+    schedules.test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, 130, keys)
+
+
+@pytest.mark.parametrize("head_size", [72, 96, 128])
+@pytest.mark.parametrize(("queries", "steps"), [(127, "short_steps"), (159, "-short_steps")])
+def test_both_steps_of_the_single_pass(target, queries, steps, head_size):
+    schedules.test_the_single_pass_takes_the_steps_that_waste_least(
+        target, "plain", queries, steps, head_size
+    )
 
 
 def test_stored_ds(target):

@@ -21,6 +21,7 @@ void run(const Params& p, const Gradients& g, Context& context) {
   bool ended_by_rounding = false;
   if (plan.passes) {
     record_schedule(plan.passes->one_pass ? ScheduleKind::one_pass : ScheduleKind::many_passes, context);
+    if (plan.passes->has_short_steps) record_schedule(ScheduleKind::short_steps, context);
     if (plan.passes->slice_groups) record_schedule(ScheduleKind::stored_ds, context);
     with_half_type(p.dtype, [&](auto zero) {
       using T = decltype(zero);

@@ -68,9 +68,10 @@ void launch_backward(BackwardArguments& a, const PassesPlan& plan, Context& cont
   a.tile_map = build_tile_map(p, Block::kQueries, Block::kKeys, context);
   const int64_t streamed_tiles = kHoldsKeys ? int64_t(p.group) * ceil_div(p.q_tokens, Block::kQueries)
                                             : ceil_div(p.kv_tokens, Block::kKeys);
-  const Stream stream{(kHoldsKeys ? row_bytes : row_bytes / p.group) / a.split.row_parts,
-                      !Block::kBorrowsStage && fits_ring(streamed_tiles, Block::kStages),
-                      kHoldsKeys ? 1 : p.group, splits_lines(p.head_size)};
+  Stream stream{(kHoldsKeys ? row_bytes : row_bytes / p.group) / a.split.row_parts,
+                !Block::kBorrowsStage && fits_ring(streamed_tiles, Block::kStages), kHoldsKeys ? 1 : p.group,
+                splits_lines(p.head_size)};
+  stream.is_short_lived = plan.keeping == DqKeeping::as_needed;
   const Params sizes = a.stored_ds.data ? slice_sizes(p, a.stored_ds.groups) : p;
   a.schedule = make_schedule(sizes, {Block::kHeld, RowLayout::of_tokens(Block::kHeldRows), plan.filter},
                              kHoldsKeys ? sizes.kv_heads : sizes.heads, a.split.parts, stream, context);
@@ -101,25 +102,27 @@ void launch_slices(BackwardArguments& a, const PassesPlan& plan, Context& contex
   }
 }
 
+template <class T, class Tiling, bool kGeneral>
+void launch_single_pass(BackwardArguments& a, const PassesPlan& plan, Context& context) {
+  a.query_tiles = prepare_query_tiles(a.p, a.g, plan, Tiling::kStreamed, Tiling::kHeadSize, context);
+  launch_backward<T, Tiling, Computes::all, kGeneral>(a, plan, context);
+  finish_dq(a.p, a.g, a.query_tiles, context);
+}
+
 template <class T, class Bucket, bool kGeneral>
 void launch_passes(BackwardArguments& a, const PassesPlan& plan, Context& context) {
-  auto prepare = [&](int queries, int dq_features) {
-    a.query_tiles = prepare_query_tiles(a.p, a.g, plan.filter, queries, dq_features, context);
-  };
-  if constexpr (Bucket::kHeadSize <= kWidestOnePass) {
-    if (plan.one_pass) {
-      prepare(Bucket::All::kStreamed, Bucket::kHeadSize);
-      auto launch = launch_backward<T, typename Bucket::All, Computes::all, kGeneral>;
-      if constexpr (kGeneral && Bucket::kHeadSize == WholeBlocksAll::kHeadSize) {
-        static_assert(WholeBlocksAll::kStreamed == Bucket::All::kStreamed);
-        if (!needs_general_forward(a.p) && a.p.softcap.narrow == 0)
-          launch = launch_backward<T, WholeBlocksAll, Computes::all, false>;
-      }
-      launch(a, plan, context);
-      return finish_dq(a.p, a.g, a.query_tiles, context);
-    }
+  if constexpr (kHasShortSteps<Bucket>) {
+    if (plan.has_short_steps)
+      return launch_single_pass<T, typename Bucket::AllShort, false>(a, plan, context);
   }
-  prepare(Bucket::DkDv::kStreamed, 0);
+  if constexpr (kGeneral && Bucket::kHeadSize == WholeBlocksAll::kHeadSize) {
+    if (plan.one_pass && !needs_general_forward(a.p) && a.p.softcap.narrow == 0)
+      return launch_single_pass<T, WholeBlocksAll, false>(a, plan, context);
+  }
+  if constexpr (Bucket::kHeadSize <= kWidestOnePass) {
+    if (plan.one_pass) return launch_single_pass<T, typename Bucket::All, kGeneral>(a, plan, context);
+  }
+  a.query_tiles = prepare_query_tiles(a.p, a.g, plan, Bucket::DkDv::kStreamed, 0, context);
   if (plan.slice_groups) return launch_slices<T, typename Bucket::DkDv, kGeneral>(a, plan, context);
   launch_backward<T, typename Bucket::DkDv, Computes::dk_dv, kGeneral>(a, plan, context);
   launch_backward<T, typename Bucket::Dq, Computes::dq, kGeneral>(a, plan, context);

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "kernels/attention/hopper/costs.h"
 #include "kernels/attention/hopper/stored_ds.h"
 
@@ -113,6 +115,44 @@ int plan_slice_groups(const Params& p, const PassesPlan& plan, int multiprocesso
   return best;
 }
 
+// Keepers need groups that the blocks reach one after another, over several rounds of items. The general
+// kernels have none.
+DqKeeping plan_keeping(const Params& p, int multiprocessors) {
+  constexpr int kFewest = 4;
+  const int key_tiles = ceil_div(p.kv_tokens, kBackwardHeldRows);
+  const double groups = double(p.batch) * p.kv_heads, query_tiles = double(p.group) * steps_over(p.q_tokens);
+  if (is_ragged(p) || p.is_general() || groups < kFewest ||
+      groups * std::min<double>(key_tiles, query_tiles) < kFewest * multiprocessors)
+    return DqKeeping::by_kernels;
+  // On few keys, dq's trips to memory and back cost up to a fifth of the pass. On many they cost nothing, and
+  // clearing late only risks a wait.
+  constexpr int kMostKeys = 1536, kMostBytes = 13 << 20;
+  const double group_bytes = double(sizeof(float)) * p.group * p.q_tokens * p.head_size;
+  const bool fits_l2 = multiprocessors * group_bytes <= double(kMostBytes) * key_tiles;
+  return p.kv_tokens <= kMostKeys && fits_l2 ? DqKeeping::as_needed : DqKeeping::at_once;
+}
+
+// Short steps cost more for each row, but waste fewer at a sequence's end and along a diagonal.
+bool suits_short_steps(const Params& p) {
+  constexpr double kShortRowCost = 1.05;
+  if (p.is_general()) return false;
+  const Typical typical(p);
+  auto rows = [&](int step) {
+    const int padded = p.cu_seqlens_q || p.q_lengths || p.bounded_left()
+                           ? typical.queries_seen + step / 2
+                           : round_up(typical.queries_seen, step);
+    const int hidden = p.bounded_right() ? (step - std::gcd(step, kBackwardHeldRows)) / 2 : 0;
+    return padded + hidden - (1 - typical.evenness) * typical.queries_seen;
+  };
+  bool suits = false;
+  BackwardBuckets<false>::with(BackwardBuckets<false>::first_covering(p), [&](auto bucket) {
+    using Bucket = decltype(bucket);
+    if constexpr (kHasShortSteps<Bucket>)
+      suits = kShortRowCost * rows(Bucket::AllShort::kStreamed) < rows(Bucket::All::kStreamed);
+  });
+  return suits;
+}
+
 // Up to a few tiles of keys, clearing and rounding a float32 dq that outgrows L2 costs more than computing
 // the scores twice: two passes gain about 20%. That buffer also gives each sequence whole tiles, which many
 // short ones would leave empty.
@@ -123,31 +163,24 @@ bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter, 
   const double bytes = sizeof(float) * (tiles - 1) * kStepRows * p.heads * p.head_size;
   const double unpadded = 2 * query_bytes(p, p.head_size);
   if (p.cu_seqlens_q) return bytes <= kMostPadding * unpadded;
-  // Once the buffer outgrows L2, what counts is the keys that a typical query sees. The plain kernels for the
-  // largest heads then gain 9% from two passes at 512 of them, unless the part of dq in use stays in L2. A
-  // smaller call gains 8% at 256.
   constexpr int kCachedBytes = 32 << 20, kLargeHead = 96;
-  const int few_keys_of_large_heads = dq_stays_in_l2(p, multiprocessors) ? 448 : 576;
   const Typical typical(p);
   const bool is_large = p.head_size > kLargeHead && !p.is_general();
+  const bool is_filled = bytes <= kMostPadding * std::max(unpadded, key_bytes(p));
+  // Where the part of dq in use stays in L2, the passes tie on 400 to 500 keys, with or without a diagonal.
+  if (bytes > kCachedBytes && plan_keeping(p, multiprocessors) == DqKeeping::as_needed)
+    return is_filled && typical.keys_seen > (is_large ? 496 : p.head_size > 64 ? 448 : kFewKeys);
+  // Otherwise what counts is the keys that a typical query sees. The plain kernels for the largest heads gain
+  // 9% from two passes at 512 of them, and in a smaller call 8% at 256.
   const double seen = typical.keys_seen * typical.evenness;
-  if (bytes > kCachedBytes && seen <= (is_large ? few_keys_of_large_heads : kFewKeys)) return false;
+  if (bytes > kCachedBytes && seen <= (is_large ? 576 : kFewKeys)) return false;
   if (is_large && seen <= kFewKeys) return false;
   // A small plain call gains 8% from one pass on any number of keys. Past head size 64 it must be smaller.
   const bool is_small = !p.is_general() && bytes <= (p.head_size <= 64 ? kCachedBytes : kCachedBytes / 3);
-  return (p.kv_tokens > kFewKeys || is_small) && bytes <= kMostPadding * std::max(unpadded, key_bytes(p));
+  return (p.kv_tokens > kFewKeys || is_small) && is_filled;
 }
 
 }  // namespace
-
-// On few keys, dq's trips to memory and back cost up to a fifth of the pass. On many they cost nothing, and
-// clearing late only risks a wait.
-bool dq_stays_in_l2(const Params& p, int multiprocessors) {
-  constexpr int kMostKeys = 1536, kMostBytes = 13 << 20;
-  if (is_ragged(p) || p.kv_tokens > kMostKeys) return false;
-  const double group_bytes = double(sizeof(float)) * p.group * p.q_tokens * p.head_size;
-  return multiprocessors * group_bytes <= double(kMostBytes) * ceil_div(p.kv_tokens, kBackwardHeldRows);
-}
 
 BackwardPlan plan_backward(const Params& p, const Gradients& g, int multiprocessors) {
   BackwardPlan plan;
@@ -155,6 +188,10 @@ BackwardPlan plan_backward(const Params& p, const Gradients& g, int multiprocess
   if (plan.short_keys && !p.cu_seqlens_q) return plan;
   const SequenceFilter filter = plan.short_keys ? plan.short_keys->filter.others() : SequenceFilter{};
   plan.passes = {filter, suits_one_pass(p, g, filter, multiprocessors), {p.group}, {}};
+  if (plan.passes->one_pass) {
+    plan.passes->keeping = plan_keeping(p, multiprocessors);
+    plan.passes->has_short_steps = suits_short_steps(p);
+  }
   if (plan.short_keys) return plan;
   plan.passes->key_pass = plan_key_pass(p, g, multiprocessors);
   if (plan.passes->one_pass) return plan;

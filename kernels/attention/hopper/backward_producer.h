@@ -99,14 +99,14 @@ class BackwardScheduler {
               [&](const TokenMap& map, auto& tile, Span span) { map.load(tile, span, item.first, loaded); });
   }
 
-  // An item starts at once. Only its additions wait until its dq is clear.
+  // An item starts at once. Only its additions wait until its dq is clear. Its keys leave L2 to dq.
   TWINATTN_DEVICE void load_apart(const Item& item, uint32_t count, bool exists) const {
-    const bool is_kept = Block::kMayKeepDq && a_.query_tiles.progress;
+    const bool is_kept = DqKeeper<Block>::is_active(a_);
     auto load = [&](sm90::Pipe<1>& pipe, const TokenMap& map, auto& tile) {
       sm90::Barrier& loaded = pipe.acquire({0, count % 2});
       if (sm90::elect_one()) {
         loaded.arrive_expecting(exists ? sizeof(tile.bytes) : 0);
-        if (exists) map.load(tile, item.keys(item.head), item.first, loaded);
+        if (exists) map.load(tile, map.at(item.keys(item.head), item.first), 0, loaded, sm90::evict_first());
       }
       __syncwarp();
     };

@@ -101,7 +101,7 @@ class DqProduct {
 // The producer warp's side. It takes the warpgroups' halves in the order in which they come.
 template <class Block>
 TWINATTN_DEVICE void add_up_dq(const BackwardArguments& a, Block& shared) {
-  const bool is_kept = Block::kMayKeepDq && a.query_tiles.progress;
+  const bool is_kept = DqKeeper<Block>::is_active(a);
   sm90::Cursor<1> item;
   auto await_cleared = [&] {
     shared.cleared_pipe.wait(item), shared.cleared_pipe.release(item), item.advance();

@@ -16,6 +16,10 @@ class DqKeeper {
   TWINATTN_DEVICE explicit DqKeeper(const BackwardArguments& a)
       : a_(a), tiles_(a.query_tiles), progress_(tiles_.progress) {}
 
+  static TWINATTN_DEVICE bool is_active(const BackwardArguments& a) {
+    return Block::kMayKeepDq && a.query_tiles.progress;
+  }
+
   // Returns soon after the block's `ending` is set.
   TWINATTN_DEVICE void run(Block& shared) const {
     for (int number = blockIdx.x, claimed = 0;;) {

@@ -89,12 +89,18 @@ struct BackwardSplit {
   int heads_per_item = 1, row_parts = 1, parts = 1;
 };
 
+// What clears and rounds the single pass's float32 dq: kernels before and after it, or DqKeeper. That clears
+// all of it at once, or each group as its items begin, so that their additions find it in L2.
+enum class DqKeeping { by_kernels, at_once, as_needed };
+
 // The main loops, backward.
 struct PassesPlan {
   SequenceFilter filter;
   bool one_pass;
   BackwardSplit key_pass, query_pass;
   int slice_groups = 0;  // unless 0, dS is stored, for that many groups at a time: see StoredDs
+  DqKeeping keeping = DqKeeping::by_kernels;
+  bool has_short_steps = false;  // the single pass takes its bucket's AllShort
 };
 
 struct ForwardPlan {
@@ -112,8 +118,6 @@ struct BackwardPlan {
 ForwardPlan plan_forward(const Params& p, int multiprocessors);
 ForwardPlan plan_cached(const Params& p, int multiprocessors);
 BackwardPlan plan_backward(const Params& p, const Gradients& g, int multiprocessors);
-// Whether keepers should clear dq only as its items begin, so that their additions find it in L2.
-bool dq_stays_in_l2(const Params& p, int multiprocessors);
 
 // A packed batch is judged by its mean length.
 bool has_short_keys(const Params& p, int most_keys = kShortKeys);

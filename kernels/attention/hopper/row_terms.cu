@@ -152,17 +152,7 @@ int64_t blocks_for(const Params& p, const QueryTiles& tiles, const Context& cont
                             : most;
 }
 
-// Keepers need groups that the blocks reach one after another, over several rounds of items. The general
-// kernels have none.
-bool suits_keepers(const Params& p, const QueryTiles& tiles, const Context& context) {
-  constexpr int kFewest = 4;
-  const int64_t groups = int64_t(p.batch) * p.kv_heads,
-                items = groups * ceil_div(p.kv_tokens, kBackwardHeldRows);
-  return !is_ragged(p) && !p.is_general() && groups >= kFewest &&
-         std::min(items, int64_t(tiles.tiles) * p.heads) >= kFewest * gpu::multiprocessors(context);
-}
-
-DqProgress make_progress(const Params& p, const QueryTiles& tiles, Context& context) {
+DqProgress make_progress(const Params& p, const QueryTiles& tiles, DqKeeping keeping, Context& context) {
   record_schedule(ScheduleKind::kept_dq, context);
   const int groups = p.batch * p.kv_heads, counters = 1 + 2 * groups + tiles.tiles * p.heads;
   int* const first = context.scratch<int>(counters);
@@ -171,7 +161,7 @@ DqProgress make_progress(const Params& p, const QueryTiles& tiles, Context& cont
           first + 1 + groups,
           first + 1 + 2 * groups,
           counters,
-          dq_stays_in_l2(p, gpu::multiprocessors(context)) ? 0 : tiles.tiles * p.heads,
+          keeping == DqKeeping::as_needed ? 0 : tiles.tiles * p.heads,
           uint32_t(p.heads),
           uint32_t(tiles.sequence_tiles),
           uint32_t(tiles.sequence_tiles * p.group)};
@@ -179,15 +169,15 @@ DqProgress make_progress(const Params& p, const QueryTiles& tiles, Context& cont
 
 }  // namespace
 
-QueryTiles prepare_query_tiles(const Params& p, const Gradients& g, SequenceFilter filter, int queries,
+QueryTiles prepare_query_tiles(const Params& p, const Gradients& g, const PassesPlan& plan, int queries,
                                int dq_features, Context& context) {
-  const Tiles cover{Axis::queries, RowLayout::of_tokens(queries), filter};
+  const Tiles cover{Axis::queries, RowLayout::of_tokens(queries), plan.filter};
   QueryTiles tiles{uint32_t(queries), dq_features, cover.most(p, p.heads), ceil_div(p.q_tokens, queries)};
   if (p.cu_seqlens_q) tiles.tiles_before = count_tiles(p, cover, context);
   const int64_t count = int64_t(tiles.tiles) * p.heads;
   tiles.terms = context.scratch<float>(count * (3 * queries + 4));
   if (dq_features) tiles.dq = context.scratch<float>(count * queries * dq_features);
-  if (dq_features && suits_keepers(p, tiles, context)) tiles.progress = make_progress(p, tiles, context);
+  if (plan.keeping != DqKeeping::by_kernels) tiles.progress = make_progress(p, tiles, plan.keeping, context);
   with_half_type(p.dtype, [&](auto zero) {
     sm90::launch<prepare_tiles<decltype(zero)>>(context, blocks_for(p, tiles, context), kThreads, 0,
                                                 TileArguments{p, g, tiles});

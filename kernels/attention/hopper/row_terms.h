@@ -97,7 +97,7 @@ TWINATTN_DEVICE uint4 round_pairs(const float2 (&sums)[4], float scale) {
 }
 
 // Takes the scratch and fills it. `dq_features` is 0 when dq is not added up.
-QueryTiles prepare_query_tiles(const Params& p, const Gradients& g, SequenceFilter filter, int queries,
+QueryTiles prepare_query_tiles(const Params& p, const Gradients& g, const PassesPlan& plan, int queries,
                                int dq_features, Context& context);
 
 // Scales and rounds the sums into g.dq.

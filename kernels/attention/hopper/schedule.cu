@@ -111,6 +111,9 @@ Schedule make_schedule(const Params& p, const Tiles& tiles, int heads, int parts
                         !scatters && (whole_runs || !is_banded(p) || streamed <= kOneStep);
   if (!has_runs && (uneven || schedule.batch_inner))
     schedule.section_rows = int(kSectionBytes / std::max(stream.row_bytes, 1));
+  if (stream.is_short_lived)
+    schedule.section_rows =
+        int(std::min<int64_t>(schedule.section_rows, int64_t(multiprocessors / head_tiles) * streamed));
 
   if (is_ragged(p)) {
     schedule.tiles_before = context.scratch<int>(p.batch + 1);

@@ -78,10 +78,11 @@ struct Schedule {
 // What streams past an item.
 struct Stream {
   int row_bytes;
-  bool stays = false;         // all of it fits the ring of stages, for the next item to find
-  int sharing_heads = 1;      // the neighbouring heads that stream the same
-  bool splits_lines = false;  // the held rows are short, and end inside lines of memory
-  int least_part = 0;         // if set, the device may use fewer parts, of at least that many keys
+  bool stays = false;           // all of it fits the ring of stages, for the next item to find
+  int sharing_heads = 1;        // the neighbouring heads that stream the same
+  bool splits_lines = false;    // the held rows are short, and end inside lines of memory
+  int least_part = 0;           // if set, the device may use fewer parts, of at least that many keys
+  bool is_short_lived = false;  // it stays in L2 for little more than one round of items
 };
 
 inline bool splits_lines(int features) { return features % 64 != 0 && features < 256; }

@@ -138,16 +138,19 @@ template <> struct Bucket<64, 64> : HeadSizes<64, 64> {
 };
 template <> struct Bucket<80, 80> : HeadSizes<80, 80> {
   using All  = BackwardTiling<80, 80,  80, 2, kPingPong | kLateDq | kWidePanels>;
+  using AllShort = BackwardTiling<80, 80, 64, 2, kPingPong | kLateDq | kWidePanels>;
   using DkDv = BackwardTiling<80, 80,  96, 3, kPingPong | kWidePanels>;
   using Dq   = BackwardTiling<80, 80, 128, 2, kPingPong | kWidePanels>;
 };
 template <> struct Bucket<96, 96> : HeadSizes<96, 96> {
   using All  = BackwardTiling<96, 96,  80, 2, kPingPong | kLateDq | kWidePanels>;
+  using AllShort = BackwardTiling<96, 96, 64, 2, kPingPong | kLateDq | kWidePanels>;
   using DkDv = BackwardTiling<96, 96,  96, 3, kPingPong | kWidePanels>;
   using Dq   = BackwardTiling<96, 96, 128, 2, kPingPong | kWidePanels>;
 };
 template <> struct Bucket<128, 128> : HeadSizes<128, 128> {
   using All  = BackwardTiling<128, 128,  80, 2, kPingPong | kLateDq>;  // starting dv before dS is known needs 64 rows, and loses 2%
+  using AllShort = BackwardTiling<128, 128, 64, 2, kPingPong | kLateDq>;
   using DkDv = BackwardTiling<128, 128,  80, 3, kPingPong>;
   using Dq   = BackwardTiling<128, 128, 128, 2, kPingPong>;
 };
@@ -182,6 +185,10 @@ template <> struct Bucket<128, 128, true> : HeadSizes<128, 128> {
   using DkDv = BackwardTiling<128, 128, 64, 3, kPingPong>;
   using Dq   = BackwardTiling<128, 128, 96, 2, kPingPong>;
 };
+
+// Steps of 80 rows fit neither the usual lengths nor a diagonal, which costs a short sequence up to a sixth.
+template <class Bucket, class = void> inline constexpr bool kHasShortSteps = false;
+template <class Bucket> inline constexpr bool kHasShortSteps<Bucket, std::void_t<typename Bucket::AllShort>> = true;
 
 // The one pass with the plain arithmetic, for a block mask that keeps or hides whole tiles.
 using WholeBlocksAll = BackwardTiling<128, 128, 64, 2, kPingPong | kIrregular>;
