@@ -38,6 +38,7 @@ struct Pairs {
   void* data = nullptr;
   int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
   DType dtype = DType::boolean;
+  bool has_one_row = false;  // for all heads and queries; by its shape, since strides must not change a plan
 
   TWINATTN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
   TWINATTN_HOST_DEVICE int64_t offset(int64_t b, int64_t h, int64_t i, int64_t j) const {

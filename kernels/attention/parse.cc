@@ -62,8 +62,13 @@ Integers per_sequence(const Arguments& arguments, const char* name, const Params
 }
 
 Pairs view_of_pairs(const Tensor& tensor) {
-  return {present_data(tensor),       tensor.broadcast_stride(0), tensor.broadcast_stride(1),
-          tensor.broadcast_stride(2), tensor.broadcast_stride(3), tensor.dtype};
+  return {present_data(tensor),
+          tensor.broadcast_stride(0),
+          tensor.broadcast_stride(1),
+          tensor.broadcast_stride(2),
+          tensor.broadcast_stride(3),
+          tensor.dtype,
+          tensor.shape[1] == 1 && tensor.shape[2] == 1};
 }
 
 Pairs pairs_of(const Tensor& tensor, const Params& p) {

@@ -4,6 +4,7 @@ The shapes lie far inside the plans' thresholds, for an emulated GPU of 4 multip
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -268,6 +269,23 @@ def test_strides_do_not_change_the_bits(target, queries):
 
 
 @on(ON_GPUS)
+@pytest.mark.parametrize("queries", [1, 9])
+def test_a_masks_strides_do_not_change_the_bits(target, queries):
+    torch = pytest.importorskip("torch")
+    twinattn = pytest.importorskip("twinattn.torch")
+    torch.manual_seed(0)
+    options = {"dtype": torch.bfloat16, "device": target.frontend.device, "requires_grad": True}
+    q, k, v = (torch.randn(2, *sizes, 64, **options) for sizes in [(queries, 16), (2100, 1), (2100, 1)])
+    mask = (torch.rand(2, 1, 1, 2100, device=q.device) < 0.7).expand(-1, 16, queries, -1)
+
+    def results(mask):
+        attend = partial(twinattn.attention, q, k, v, mask=mask, backend=target.backend)
+        return attend(), *torch.autograd.grad(attend(deterministic=True), (q, k, v), q)
+
+    assert all(map(torch.equal, results(mask), results(mask.contiguous())))
+
+
+@on(ON_GPUS)
 @pytest.mark.parametrize(("features", "head_size"), [("plain", 72), ("causal", 136), ("mask_of_keys", 64)])
 def test_many_tiles_on_keys_that_stay_in_shared_memory(target, features, head_size):
     sizes = {"queries": 200, "keys": 200, "head_size": head_size}
@@ -459,6 +477,14 @@ def test_dq_cleared_and_rounded_by_the_main_loop(target, features, head_size, qu
     sizes = {"queries": queries, "keys": keys, "heads": 4, "kv_heads": 2, "head_size": head_size}
     with scheduled(target, "kept_dq"):
         target.check(target.case(features, batch=many(target, 71), **sizes))
+
+
+@on(ON_HOPPER)
+@pytest.mark.parametrize("keys", [400, 1700])
+def test_many_heads_with_no_queries_have_no_dq_to_keep(target, keys):
+    sizes = {"queries": 0, "keys": keys, "heads": 8, "kv_heads": 8, "head_size": 16}
+    with scheduled(target, "one_pass -kept_dq"):
+        target.check(target.case(batch=many(target, 71), **sizes))
 
 
 @on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])

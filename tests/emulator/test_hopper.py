@@ -81,6 +81,10 @@ def test_both_steps_of_the_single_pass(target, queries, steps, head_size):
     )
 
 
+def test_no_queries(target):
+    schedules.test_many_heads_with_no_queries_have_no_dq_to_keep(target, 400)
+
+
 def test_stored_ds(target):
     schedules.test_ds_stored_for_some_heads_at_a_time(target, "plain", 200, 200)
 

@@ -120,7 +120,8 @@ int plan_slice_groups(const Params& p, const PassesPlan& plan, int multiprocesso
 DqKeeping plan_keeping(const Params& p, int multiprocessors) {
   constexpr int kFewest = 4;
   const int key_tiles = ceil_div(p.kv_tokens, kBackwardHeldRows);
-  const double groups = double(p.batch) * p.kv_heads, query_tiles = double(p.group) * steps_over(p.q_tokens);
+  const double groups = double(p.batch) * p.kv_heads,
+               query_tiles = double(p.group) * ceil_div(p.q_tokens, kStepRows);
   if (is_ragged(p) || p.is_general() || groups < kFewest ||
       groups * std::min<double>(key_tiles, query_tiles) < kFewest * multiprocessors)
     return DqKeeping::by_kernels;
@@ -203,8 +204,7 @@ BackwardPlan plan_backward(const Params& p, const Gradients& g, int multiprocess
 bool folds_groups(const Params& p, const Gradients& g, int multiprocessors) {
   constexpr int kCopies = 4;
   const bool rows_differ = is_banded(p) || p.cu_seqlens_q || p.q_lengths || p.q_segments || p.bias ||
-                           p.alibi_slopes || p.dropout || p.block_mask || p.mask.head_stride ||
-                           p.mask.query_stride;
+                           p.alibi_slopes || p.dropout || p.block_mask || (p.mask && !p.mask.has_one_row);
   if (rows_differ || p.group == 1 || int64_t(p.q_tokens) * p.group > kMaxTokens || has_short_keys(p))
     return false;
   const int tile = suits_one_pass(p, g, {}, multiprocessors) ? kStepRows : kBackwardHeldRows;

@@ -135,7 +135,7 @@ bool suits_warp_decode(const Params& p) {
   constexpr int kFewKeys = 48, kLongKeys = 4096;
   const int64_t rows = int64_t(p.q_tokens) * p.group;
   Params unmasked = p;
-  if (p.mask.head_stride == 0 && p.mask.query_stride == 0) unmasked.mask = {};
+  if (p.mask.has_one_row) unmasked.mask = {};
   if (is_ragged(p) || needs_general_forward(unmasked) || p.batch == 0 || rows == 0 || rows > 32) return false;
   const int keys = Typical(p).keys_seen, features = std::max(p.head_size, p.value_size);
   if (rows > 16) return features <= 32 && keys > 2 * kShortKeys && keys <= kLongKeys;
