@@ -79,7 +79,7 @@ def schedule_calls(target):
             shape = SHAPE._replace(queries=queries, keys=keys, head_size=head_size)
             yield "attention", shape, cases.make(shape, dtype, "causal")
     yield "attention", "grouped rows", cases.make(Shape(2, 20, 150, 14, 2, 32), dtype, "q_lengths")
-    yield "attention", "padded step", cases.make(Shape(2, 1, 1101, 4, 1, 56), dtype, "mask_of_keys")
+    yield "attention", "padded step", cases.make(Shape(2, 1, 1001, 4, 1, 56), dtype, "mask_of_keys")
     yield "attention", "short steps", cases.make(Shape(2, 127, 701, 2, 1, 104), dtype)
     yield "attention", "few key tiles", cases.make(Shape(1, 2100, 130, 1, 1, 64), dtype)
     if target.frontend.device != "cpu":  # too large for the emulator

@@ -229,7 +229,7 @@ def test_few_rows_whose_warps_read_their_own_keys(target, shape, value_size, fea
     [
         (Shape(1, 1, 520, 32, 8, 128), 128, "plain"),
         (Shape(1, 1, 777, 1, 1, 104), 8, "sinks+scale"),
-        (Shape(2, 4, 1100, 4, 1, 56), 40, "causal+softcap+mask_of_keys"),
+        (Shape(2, 4, 1001, 4, 1, 56), 40, "causal+softcap+mask_of_keys"),
         (Shape(1, 9, 1999, 3, 1, 32), 24, "top_left"),
         (Shape(1, 13, 400, 2, 2, 256), 256, "causal+sinks"),
     ],
