@@ -19,6 +19,7 @@ from tests.support.targets import CPU_AND_16_BIT, JAX_SAMPLE, TORCH_KERNELS, exp
 
 ON_GPUS = gpu_only(CPU_AND_16_BIT)
 ON_HOPPER = select("torch", ["hopper"], [BFLOAT16])
+ON_HOPPER_IN_BOTH_TYPES = select("torch", ["hopper"], [BFLOAT16, FLOAT16])
 
 # A shape of each kind, and the schedules that it must get.
 KINDS = {
@@ -200,7 +201,7 @@ def test_groups_that_fill_their_tiles_exactly(target, queries, group, head_size,
         target.check(case)
 
 
-@on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])
+@on(ON_HOPPER_IN_BOTH_TYPES)
 @pytest.mark.parametrize(
     ("shape", "value_size", "features", "splits"),
     [
@@ -223,7 +224,7 @@ def test_few_rows_whose_warps_read_their_own_keys(target, shape, value_size, fea
         target.check(case)
 
 
-@on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])
+@on(ON_HOPPER_IN_BOTH_TYPES)
 @pytest.mark.parametrize(
     ("shape", "value_size", "features"),
     [
@@ -487,7 +488,7 @@ def test_many_heads_with_no_queries_have_no_dq_to_keep(target, keys):
         target.check(target.case(batch=many(target, 71), **sizes))
 
 
-@on([*ON_HOPPER, *select("torch", ["hopper"], [FLOAT16])])
+@on(ON_HOPPER_IN_BOTH_TYPES)
 @pytest.mark.parametrize("head_size", [72, 96, 128])
 @pytest.mark.parametrize(
     ("features", "queries", "steps"),

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
       if (warp == 2) return add_up_dq(a, shared);
     }
     if constexpr (Block::kMayKeepDq) {
-      if (a.query_tiles.progress) DqKeeper<Block>(a).run(shared);
+      if (DqKeeper<Block>::is_active(a)) DqKeeper<Block>(a).run(shared);
     }
   } else {
     sm90::grow_registers<Block::kConsumerRegisters>();

@@ -164,17 +164,19 @@ bool suits_one_pass(const Params& p, const Gradients& g, SequenceFilter filter, 
   const double bytes = sizeof(float) * (tiles - 1) * kStepRows * p.heads * p.head_size;
   const double unpadded = 2 * query_bytes(p, p.head_size);
   if (p.cu_seqlens_q) return bytes <= kMostPadding * unpadded;
-  constexpr int kCachedBytes = 32 << 20, kLargeHead = 96;
+  constexpr int kCachedBytes = 32 << 20, kLargeHead = 96, kFewKeysOfLargeHeads = 576;
   const Typical typical(p);
   const bool is_large = p.head_size > kLargeHead && !p.is_general();
   const bool is_filled = bytes <= kMostPadding * std::max(unpadded, key_bytes(p));
   // Where the part of dq in use stays in L2, the passes tie on 400 to 500 keys, with or without a diagonal.
-  if (bytes > kCachedBytes && plan_keeping(p, multiprocessors) == DqKeeping::as_needed)
-    return is_filled && typical.keys_seen > (is_large ? 496 : p.head_size > 64 ? 448 : kFewKeys);
+  if (bytes > kCachedBytes && plan_keeping(p, multiprocessors) == DqKeeping::as_needed) {
+    const int keys_at_tie = is_large ? 496 : p.head_size > 64 ? 448 : kFewKeys;
+    return is_filled && typical.keys_seen > keys_at_tie;
+  }
   // Otherwise what counts is the keys that a typical query sees. The plain kernels for the largest heads gain
   // 9% from two passes at 512 of them, and in a smaller call 8% at 256.
   const double seen = typical.keys_seen * typical.evenness;
-  if (bytes > kCachedBytes && seen <= (is_large ? 576 : kFewKeys)) return false;
+  if (bytes > kCachedBytes && seen <= (is_large ? kFewKeysOfLargeHeads : kFewKeys)) return false;
   if (is_large && seen <= kFewKeys) return false;
   // A small plain call gains 8% from one pass on any number of keys. Past head size 64 it must be smaller.
   const bool is_small = !p.is_general() && bytes <= (p.head_size <= 64 ? kCachedBytes : kCachedBytes / 3);

@@ -14,10 +14,11 @@ namespace twinattn::attention::hopper {
 inline constexpr int kWholeBlock = 128;
 
 // The plain forward kernels have a softcap too, which there costs no registers.
-inline bool needs_general_forward(const Params& p) {
+inline bool is_general_beyond_mask(const Params& p) {
   const bool cuts_tiles = (p.block_mask.rows | p.block_mask.columns) % kWholeBlock != 0;
-  return p.mask || p.q_segments || p.dropout || p.bias || p.alibi_slopes || cuts_tiles;
+  return p.q_segments || p.dropout || p.bias || p.alibi_slopes || cuts_tiles;
 }
+inline bool needs_general_forward(const Params& p) { return p.mask || is_general_beyond_mask(p); }
 
 // Up to these, a sequence has few keys, and a KV head has few rows.
 inline constexpr int kShortKeys = 64, kDecodeRows = 64;

@@ -134,9 +134,8 @@ ShortPlan plan_short_forward(const Params& p, int multiprocessors) {
 bool suits_warp_decode(const Params& p) {
   constexpr int kFewKeys = 48, kLongKeys = 4096;
   const int64_t rows = int64_t(p.q_tokens) * p.group;
-  Params unmasked = p;
-  if (p.mask.has_one_row) unmasked.mask = {};
-  if (is_ragged(p) || needs_general_forward(unmasked) || p.batch == 0 || rows == 0 || rows > 32) return false;
+  if (is_general_beyond_mask(p) || (p.mask && !p.mask.has_one_row)) return false;
+  if (is_ragged(p) || p.batch == 0 || rows == 0 || rows > 32) return false;
   const int keys = Typical(p).keys_seen, features = std::max(p.head_size, p.value_size);
   if (rows > 16) return features <= 32 && keys > 2 * kShortKeys && keys <= kLongKeys;
   return p.kv_tokens > kFewKeys && (keys <= kLongKeys || features <= 96 || features > 128);

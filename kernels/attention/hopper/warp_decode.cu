@@ -140,7 +140,7 @@ void run_warp_decode(const Params& p, const WarpDecodePlan& plan, Context& conte
   with_half_type(p.dtype, [&](auto zero) {
     WarpDecodeTilings::with(plan.tiling, [&](auto tiling) {
       sm90::launch_clusters<warp_decode_kernel<decltype(zero), decltype(tiling)>>(
-          context, clusters, plan.splits / plan.merged_splits(), 32 * plan.warps, plan.shared_bytes, p, plan,
+          context, clusters, plan.is_clustered ? plan.splits : 1, 32 * plan.warps, plan.shared_bytes, p, plan,
           split);
     });
   });
